@@ -1,5 +1,6 @@
 """Real batches of several sizes, for tracing a model and for checking the exported file."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
@@ -8,9 +9,11 @@ from typing import Any
 from concern.errors import InputError
 from concern.seeding import CPU
 from concern.tensors import to_device
+from data.dataset_interface import is_stream
 from data.loading.loader import DataLoader
 
 BATCH_SIZES = (2, 3, 1, 5)  # The first size is traced. It is not 1, which torch would treat as static.
+MAX_STREAMED_SAMPLES = 10_000  # A stream may be endless.
 
 
 def example_batches(loader: DataLoader, seed: int) -> list[tuple[Any, int]]:
@@ -36,14 +39,27 @@ def example_batches(loader: DataLoader, seed: int) -> list[tuple[Any, int]]:
     return batches
 
 
-def first_samples(loader: DataLoader, seed: int, count: int) -> list[Any]:
-    """Return up to `count` of the loader's first samples, not collated. Raise InputError if it has none."""
+def batch_of_each_sample(loader: DataLoader, seed: int) -> Iterator[Any]:
+    """Yield, for each of the loader's samples, a batch of the size that is traced, made of its copies."""
+    limit = MAX_STREAMED_SAMPLES if is_stream(type(loader.dataset)) else None
+    for sample in read_samples(loader, seed, limit):
+        yield to_device(loader.collate([copy_sample(sample) for _ in range(BATCH_SIZES[0])]), CPU)
+
+
+def read_samples(loader: DataLoader, seed: int, count: int | None) -> Iterator[Any]:
+    """Yield up to `count` of the loader's first samples, not collated, or all of them if it is None."""
     single_sample_loader = replace(loader, batch_size=1, num_workers=0, collect_fn=list)
     with (
         closing(single_sample_loader.feed(seed, training=False)) as feed,
         closing(feed.first_epoch()) as batches,
     ):
-        samples = [batch.content[0] for batch in islice(batches, count)]
+        for batch in islice(batches, count):
+            yield batch.content[0]
+
+
+def first_samples(loader: DataLoader, seed: int, count: int) -> list[Any]:
+    """Return up to `count` of the loader's first samples, not collated. Raise InputError if it has none."""
+    samples = list(read_samples(loader, seed, count))
     if not samples:
         raise InputError(f"the dataset {type(loader.dataset).__name__} is empty")
     return samples

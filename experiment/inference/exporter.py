@@ -194,16 +194,16 @@ def check_program(graph: Graph, content: bytes, libraries: Sequence[str], proces
 def report(model: Exportable, graph: Graph, limits: Mapping[str, int], difference: float) -> None:
     """Print an exported graph's inputs and outputs, and its largest `difference` from the original model.
 
-    Also warn of the size `limits` of its dynamic axes, and of non-tensor values that tracing made constant.
+    Also warn of the size `limits` of its dynamic axes, and name the values that tracing made constant.
     """
     for axis, limit in limits.items():
         log.warning(f"the exported model is right only while `{axis}` is at most {limit}")
     for name, frozen in graph.facts.get("frozen", {}).items():
         # A value in the model's metadata, such as a classifier's `classes`, is meant to be constant.
         if name not in model.facts:
-            log.warning(
-                f"the model reads `{name}`, which is no tensor, so the file is right only while that is "
-                f"{reprlib.repr(frozen['value'])}; collate it as a tensor to make it an input"
+            log.info(
+                f"the model reads `{name}`, which is no tensor, so the file has the constant "
+                f"{reprlib.repr(frozen['value'])} for it, which suits every sample of the loader"
             )
     for kind, specs in graph.signature().items():
         for name, spec in specs.items():

@@ -11,8 +11,9 @@ from concern.seeding import CPU
 from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.batch_graph import graph_from_batches
 from experiment.inference.choosing import choose_task, task_of_file
-from experiment.inference.examples import example_batches
+from experiment.inference.examples import batch_of_each_sample, example_batches
 from experiment.inference.exporter import Exportable, facts_as_json, labrig_facts, write_export
+from experiment.inference.frozen import require_constant
 from experiment.inference.graph import FreeAxes, Graph
 from experiment.inference.new_process import new_process
 from experiment.inference.opening import ModelSource
@@ -81,10 +82,16 @@ def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -
     The graph's inputs and dynamic axes are found by running the model on a loader's batches.
     """
     config = trained.config
+    facts = task.export_metadata(trained, flags)
 
     def make_graph() -> Graph:
-        batches = example_batches(trained.loader(flags.data), config.seed)
-        return graph_from_batches(trained.model, batches, declared_axes(trained, batches[0][0]))
+        loader = trained.loader(flags.data)
+        batches = example_batches(loader, config.seed)
+        graph = graph_from_batches(trained.model, batches, declared_axes(trained, batches[0][0]))
+        # A value in the model's metadata, such as a classifier's `classes`, is meant to be constant.
+        if frozen := {name: entry for name, entry in graph.facts["frozen"].items() if name not in facts}:
+            require_constant(trained.model, batches[0][0], frozen, batch_of_each_sample(loader, config.seed))
+        return graph
 
     notes = []
     if trained.representer:
@@ -93,7 +100,7 @@ def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -
         module=trained.module,
         build_untrained=lambda: users_module(config.build_model_alone(CPU)),
         make_graph=make_graph,
-        facts=task.export_metadata(trained, flags),
+        facts=facts,
         notes=notes,
     )
 

@@ -82,7 +82,7 @@ def test_the_inputs_are_what_the_prediction_depends_on_even_where_the_example_hi
     torch.testing.assert_close(found, {"x_2": model(batch, training=False)["x"]})
 
 
-def test_a_value_that_is_no_tensor_is_named_if_the_model_reads_it_and_must_then_stay(project, capsys):
+def test_a_value_that_is_no_tensor_becomes_a_constant_only_if_it_suits_all_samples(project, capsys):
     add_parts("""
         class Spoken(Points):
             def __getitem__(self, index):
@@ -92,7 +92,10 @@ def test_a_value_that_is_no_tensor_is_named_if_the_model_reads_it_and_must_then_
         "return logits if batch['lang'][0] == 'en' else -logits",
         "validation.data_loaders.dev.dataset={class: Spoken, size: 24}",
     )
-    labrig_("export", RUN)
+    with pytest.raises(labrig.InputError, match=r"`lang`, which is \['en'\] in one batch and \['de'\]"):
+        labrig_("export", RUN)
+    assert not Path("model.onnx").exists()
+    labrig_("export", RUN, "validation.data_loaders.dev.dataset.size=20")
     told = capsys.readouterr().err
     assert "reads `lang`" in told and "`id`" not in told
     with pytest.raises(labrig.InputError, match=r"while `lang` is \['en'\], but a batch has .*'de'"):
