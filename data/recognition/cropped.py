@@ -62,7 +62,8 @@ class CroppedLines(LineDataset):
     ) -> None:
         """Load every page of `dataset`, and cut out each region that has a transcription other than ###."""
         self.crops: list[StoredCrop] = []
-        texts, names, widths = [], [], []
+        texts: list[str] = []
+        names, widths = [], []
         region_keys = []
         textless_count = 0
         order_counts: Counter[bool | None] = Counter()
