@@ -81,15 +81,20 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
     shard = dtensor.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
     if isinstance(saved, UnreadTensor):
         return saved.read_into(shard)
-    part = saved.detach()
-    for axis, placement in enumerate(placements):
+    local_shard(shard).copy_(local_part(saved, shard))
+    return shard
+
+
+def local_part(full: Tensor, sharded: Any) -> Tensor:
+    """Return the view of a full tensor that corresponds to this rank's shard of the DTensor `sharded`."""
+    part, mesh = full.detach(), sharded.device_mesh
+    for axis, placement in enumerate(sharded.placements):
         if placement.is_shard():  # As with torch.chunk, the last ranks may get fewer rows, or none.
             dim = placement.dim
             length = part.shape[dim]
             start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
-            part = part.narrow(dim, min(start, length), local_shard(shard).shape[dim])
-    local_shard(shard).copy_(part)
-    return shard
+            part = part.narrow(dim, min(start, length), local_shard(sharded).shape[dim])
+    return part
 
 
 def place_state_like(parameter: Any, saved: Any) -> Any:

@@ -12,9 +12,10 @@ from concern.shards import local_shard
 from concern.tensors import bytes_in, map_tensors
 from experiment.checkpoints.file import periodic_checkpoints, periodic_name
 from experiment.checkpoints.folders import remove_checkpoint
+from experiment.checkpoints.loading import model_part
 from experiment.checkpoints.settings import ModelSaver
 from experiment.checkpoints.snapshots import Snapshots
-from experiment.checkpoints.state import TrainingState
+from experiment.checkpoints.state import TrainingState, with_scored_model
 from experiment.checkpoints.weights_only import without_training_state
 from experiment.model.weights import require_restorable
 from experiment.run.directions import Mode
@@ -26,6 +27,8 @@ log = logging.getLogger("labrig")
 BACKGROUND_BYTES = 1 << 20  # For a smaller checkpoint, a background thread costs more than it saves.
 # Until a save has been timed, assume three files (best, periodic and final) written to a 50 MB/s disk.
 ASSUMED_SECONDS_PER_BYTE = 3 / 50e6
+# These entries of a checkpoint change when another model is scored at the same step.
+RESCORED_KEYS = ("model", "buffers", "left_out", "scores", "progress", "components", "other_processes")
 
 
 class UnsafeToSave:
@@ -76,6 +79,8 @@ class Checkpointer:
         self.after_write = after_write
         self.unsafe_to_save = UnsafeToSave()
         self.is_new_best = False
+        self.best_weights: dict[str, Any] | None = None  # They are set if a hook has changed the model since.
+        self.last_snapshot: dict[str, Any] = {}
         self.saved_step = self.progress.step
         self.snapshots = Snapshots()
         self.thread = ThreadPoolExecutor(1)
@@ -96,6 +101,11 @@ class Checkpointer:
         settings, step = self.settings, self.progress.step
         settings.best.declared_modes = declared_modes
         self.is_new_best = settings.best.update(scores, step, metric, settings.mode, "`best`")
+
+    def snapshot_of_new_best(self) -> dict[str, Any] | None:
+        """Return a copy of the model's entries in a checkpoint, if this process has a new `best` to write."""
+        checkpoint = self.state.state_dict() if self.is_new_best else None
+        return Snapshots().take(model_part(checkpoint)) if checkpoint else None
 
     def save_if_due(self, periodic: bool) -> None:
         """After a step, save if `periodic` is true, if the best score is new, or if the user asks for it.
@@ -118,6 +128,21 @@ class Checkpointer:
     def save_final(self) -> None:
         """Save the finished run as `final`, unless `best_only` keeps just `best`, and wait for the write."""
         self.save(None if self.settings.best_suffices else "final", wait=True)
+
+    def save_final_again(self) -> None:
+        """Replace the model and the scores in `final`, and write `best` too if they are the best.
+
+        The state of training stays as `save_final` wrote it, so that a longer run goes on from there.
+        """
+        if self.settings.best_suffices:
+            self.save(wait=True)
+            return
+        names = ["best", "final"] if self.is_new_best else ["final"]
+        self.is_new_best = False
+        if checkpoint := self.state.state_dict():
+            entries = {key: checkpoint[key] for key in RESCORED_KEYS if key in checkpoint}
+            entries = Snapshots().take(entries | {"metrics_bytes": self.run.metrics_size()})
+            self.write(dict.fromkeys(names, with_scored_model(self.last_snapshot, entries)), perf_counter())
 
     def save_before_exit(self) -> None:
         """Save a run that ends early, so that it can be resumed, and wait for the write.
@@ -162,21 +187,24 @@ class Checkpointer:
         """
         self.wait()  # The new snapshot reuses the previous snapshot's memory, so that write must end first.
         started = perf_counter()
-        snapshot = self.snapshots.take(checkpoint)
+        snapshot = self.last_snapshot = self.snapshots.take(checkpoint)
+        checkpoints = dict.fromkeys(names, snapshot)
+        if self.best_weights:
+            checkpoints["best"], self.best_weights = with_scored_model(snapshot, self.best_weights), None
         if self.snapshots.size < BACKGROUND_BYTES:
-            self.write(snapshot, names, started)
+            self.write(checkpoints, started)
         else:
-            self.writing = self.thread.submit(self.write, snapshot, names, started)
+            self.writing = self.thread.submit(self.write, checkpoints, started)
 
-    def write(self, checkpoint: dict[str, Any], names: list[str], started: float) -> None:
-        """Write the checkpoint under each of `names`, and remove the old periodic checkpoints.
+    def write(self, checkpoints: dict[str, dict[str, Any]], started: float) -> None:
+        """Write the checkpoints of one step, each under its name, and remove the old periodic checkpoints.
 
         `started` is the `perf_counter` time at which the save began. Its duration is kept for
         `seconds_to_save`.
         """
         if self.group.is_main:
             self.run.sync_metrics()  # A power cut must not lose the rows logged before the checkpoint.
-        for name in names:
+        for name, checkpoint in checkpoints.items():
             is_reduced = self.settings.weights_only and name in ("best", "final")
             self.write_file(
                 without_training_state(checkpoint) if is_reduced else checkpoint, self.folder / name

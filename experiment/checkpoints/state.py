@@ -16,13 +16,14 @@ from concern.shards import UnreadTensor, is_sharded, place_like, shard_of
 from concern.tensors import map_values
 from experiment.checkpoints.file import FORMAT, saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
-from experiment.checkpoints.loading import load_model
+from experiment.checkpoints.loading import load_model, model_part
 from experiment.checkpoints.values import from_storable, to_storable
 from experiment.checkpoints.weights_only import is_weights_only
 from experiment.distributed.parallelism import Parallelism
 from experiment.migrations.checkpoints import LAYOUT
 from experiment.model.buffers import ChangedBuffers, set_buffers
 from experiment.optim.averaging import WeightAverage
+from experiment.optim.optimizers import Optimizers
 from experiment.run.progress import Progress
 
 log = logging.getLogger("labrig")
@@ -44,7 +45,7 @@ class TrainingState:
     frozen: FrozenWeights
     modes: Stateful
     average: WeightAverage
-    optimizers: Stateful
+    optimizers: Optimizers
     batches: Stateful
     updater: Stateful
     components: dict[str, Stateful]
@@ -75,15 +76,17 @@ class TrainingState:
             "threads": torch.get_num_threads(),
             "optimizers": to_storable(self.optimizers.state_dict(), "the optimizers' state"),
             "stream": to_storable(self.batches.state_dict(), "the dataset's state_dict()"),
-            "model": self.model_state(left_out),
             "left_out": left_out,
             "modes": self.modes.state_dict(),
         }
-        if self.average.values:
-            shared_state["trained_model"] = shared_state["model"]
-            shared_state["average"] = self.average.state_dict()
-            with self.average.applied():
-                shared_state["model"] = copy.deepcopy(self.model_state(left_out))
+        with self.optimizers.evaluating():
+            weights = self.model_state(left_out)
+            shared_state["model"] = copy.deepcopy(weights) if self.optimizers.modes else weights
+            if self.average.values:
+                shared_state["trained_model"] = shared_state["model"]
+                shared_state["average"] = self.average.state_dict()
+                with self.average.applied():
+                    shared_state["model"] = copy.deepcopy(self.model_state(left_out))
         return self.parallelism.gather_state(shared_state, process_state)
 
     def model_state(self, left_out: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +106,7 @@ class TrainingState:
             self.average.restart()
             self.components["ModelSaver"].load_state_dict(checkpoint["components"]["ModelSaver"])
             return
+        checkpoint = checkpoint | checkpoint.get("resumed_model", {})
         state = self.parallelism.scatter_state(fit_to_process_count(checkpoint, self.parallelism.group.size))
         load_model(self.model, checkpoint, path)
         if "trained_model" in state:  # The run had `ema`, so the weights just loaded are the averaged ones.
@@ -141,6 +145,14 @@ class TrainingState:
                 if is_sharded(parameter):
                     return shard_of(value, parameter.device_mesh, parameter.placements)
         return place_like(None, value)
+
+
+def with_scored_model(checkpoint: dict[str, Any], scored: dict[str, Any]) -> dict[str, Any]:
+    """Return the checkpoint with the entries of `scored`, whose weights training does not go on from.
+
+    A hook has then changed the model after a validation. A resume finds its weights under `resumed_model`.
+    """
+    return checkpoint | scored | {"resumed_model": model_part(checkpoint)}
 
 
 def fit_to_process_count(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:

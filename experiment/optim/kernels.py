@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from concern.shards import is_sharded
 from experiment.optim.joint import members_of
 
 FUSABLE_OPTIMIZERS = (SGD, Adam, AdamW)
@@ -31,14 +32,17 @@ def choose_kernels(optimizer: Optimizer, model: nn.Module) -> None:
         if group["foreach"] is not None or group["fused"] is not None or group["differentiable"]:
             continue
         if all(parameter.is_cpu for parameter in parameters):
-            # In half precision, `foreach` rounds differently. Unset, torch would decide again at each step.
-            has_half_precision = any(parameter.itemsize < 4 for parameter in parameters)
-            group["foreach"] = len(parameters) > FEW_TENSORS and not has_half_precision
+            group["foreach"] = len(parameters) > FEW_TENSORS  # Unset, torch would decide at each step.
         elif all(parameter.is_cuda and parameter.is_floating_point() for parameter in parameters):
-            can_fuse = not may_be_sparse and not group.get("dampening")
+            can_fuse = not (may_be_sparse or group.get("dampening") or lacks_fused_kernel(optimizer, group))
             group["fused"] = True if can_fuse else None
     if type(optimizer) is SGD and any(group["fused"] for group in optimizer.param_groups):
         optimizer.register_step_pre_hook(init_momentum_buffers)
+
+
+def lacks_fused_kernel(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Return whether a group has sharded parameters, for which torch fuses only Adam and AdamW."""
+    return not isinstance(optimizer, Adam | AdamW) and any(map(is_sharded, group["params"]))
 
 
 def init_momentum_buffers(optimizer: Optimizer, *arguments: Any) -> None:

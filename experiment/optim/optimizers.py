@@ -1,6 +1,8 @@
 """A run's optimizers: setting their rates, and saving state that still loads if the experiment is edited."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from concern.shards import place_state_like
+from concern.shards import place_like, place_state_like
 from concern.tensors import map_values
 from experiment.model.layout import laid_out_like
 from experiment.model.weights import first_few
 from experiment.optim.groups import AddedGroups, parameters_of
+from experiment.optim.master_weights import MasterWeights
+from experiment.optim.modes import OptimizerMode, has_modes
 from experiment.optim.rates import RateDriver
 from experiment.optim.settings import OptimizerScheduler
 
@@ -55,6 +59,25 @@ class Optimizers:
         self.rate_driver = RateDriver(by_name, self.configured, scheduler, epochs, steps)
         self.hooks = self.rate_driver.hooks()
         self.plateau_schedulers = self.rate_driver.plateau_schedulers()
+        self.master_weights = MasterWeights(by_name.values(), model)
+        self.modes = {
+            name: OptimizerMode(optimizer, self.master_weights)
+            for name, optimizer in by_name.items()
+            if has_modes(optimizer)
+        }
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """In the block, each optimizer with an eval mode is in it, and the model has that mode's weights."""
+        with ExitStack() as stack:
+            for mode in self.modes.values():
+                stack.enter_context(mode.evaluating())
+            yield
+
+    def switch_to_eval_mode(self) -> None:
+        """Call `eval()` of each optimizer that has an eval mode, when training is over."""
+        for mode in self.modes.values():
+            mode.optimizer.eval()
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
         """Set each optimizer's learning rates for the next update. `step` is the number of finished steps."""
@@ -74,6 +97,8 @@ class Optimizers:
             if len(groups) > known_count:
                 self.configured[name] += options_of(groups[known_count:])
                 self.rate_driver.update_groups(name, known_count)
+                if name in self.modes and self.modes[name].is_training:
+                    self.modes[name].optimizer.train()  # Each group has a mode of its own.
 
     def all_parameters(self) -> set[Tensor]:
         """Return the parameters that any of the optimizers has."""
@@ -126,6 +151,11 @@ class Optimizers:
             for number, group in enumerate(optimizer.param_groups)
         ]
 
+    def parameters_by_name(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """Return the optimizer's parameters, under the names that `names_in_groups` gives them."""
+        names = [name for group in self.names_in_groups(optimizer) for name in group]
+        return dict(zip(names, parameters_of(optimizer), strict=True))
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint holds under `optimizers`.
 
@@ -147,6 +177,11 @@ class Optimizers:
             }
             if name in self.plateau_schedulers:
                 states[name]["plateau"] = self.plateau_schedulers[name].record
+            parameters = self.parameters_by_name(optimizer)
+            if master_weights := self.master_weights.state_dict(parameters):
+                states[name]["master_weights"] = master_weights
+            if name in self.modes and self.modes[name].is_training:  # The checkpoint's model is in eval mode.
+                states[name]["train_weights"] = {key: value.detach() for key, value in parameters.items()}
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
@@ -159,13 +194,26 @@ class Optimizers:
                 log.warning(f"the checkpoint has no state for {type(optimizer).__name__}; it starts afresh")
                 continue
             self.restore_added_groups(name, saved_state)
+            self.restore_weights(optimizer, saved_state)
             if saved_state["parameters"] == self.names_in_groups(optimizer):
-                self.load_into_same_groups(optimizer, saved_state, self.configured[name])
+                state_dict = self.state_for_same_groups(saved_state, self.configured[name])
             else:
-                self.load_into_changed_groups(optimizer, saved_state)
-            add_missing_state(optimizer)
+                state_dict = self.state_for_changed_groups(optimizer, saved_state)
+            with self.master_weights.applied_to(optimizer):
+                load_state(optimizer, state_dict)
+                add_missing_state(optimizer)
+            if name in self.modes:
+                self.modes[name].optimizer.train()
             if name in self.plateau_schedulers and "plateau" in saved_state:  # The scheduler may be new.
                 self.plateau_schedulers[name].load_record(saved_state["plateau"])
+
+    def restore_weights(self, optimizer: Optimizer, saved_state: dict[str, Any]) -> None:
+        """On a resume, restore the weights that the optimizer works on, where they are not the model's."""
+        parameters = self.parameters_by_name(optimizer)
+        for name, weight in saved_state.get("train_weights", {}).items():
+            if name in parameters:
+                parameters[name].detach().copy_(place_like(parameters[name], weight))
+        self.master_weights.load_state_dict(saved_state.get("master_weights", {}), parameters)
 
     def restore_added_groups(self, name: str, saved_state: dict[str, Any]) -> None:
         """On a resume, give the optimizer `name` back the parameter groups that were added during the run."""
@@ -184,10 +232,10 @@ class Optimizers:
         # The list is changed in place, since the optimizer's schedule holds it too.
         self.configured[name][:] = options_of(self.by_name[name].param_groups)
 
-    def load_into_same_groups(
-        self, optimizer: Optimizer, saved_state: dict[str, Any], configured: list[dict[str, Any]]
-    ) -> None:
-        """Load the saved state of an optimizer whose groups hold the same parameters as they did.
+    def state_for_same_groups(
+        self, saved_state: dict[str, Any], configured: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Return the state dict for an optimizer whose groups hold the same parameters as they did.
 
         Loading restores the saved options too, such as `weight_decay`. But an option that has been edited in
         the experiment file since the checkpoint keeps its new value from `configured`.
@@ -197,18 +245,18 @@ class Optimizers:
             groups, saved_state["configured"], configured, strict=False
         ):
             group.update({key: value for key, value in new_options.items() if old_options.get(key) != value})
-        load_state(optimizer, saved_state["state_dict"])
+        return saved_state["state_dict"]
 
-    def load_into_changed_groups(self, optimizer: Optimizer, saved_state: dict[str, Any]) -> None:
-        """Load the saved state of an optimizer whose groups have changed, matching parameters by name.
+    def state_for_changed_groups(self, optimizer: Optimizer, saved_state: dict[str, Any]) -> dict[str, Any]:
+        """Return the state dict for an optimizer whose groups have changed, matching parameters by name.
 
         This is needed when `frozen` or `parameter_groups` was edited before a resume.
         """
         old_names = [name for group in saved_state["parameters"] for name in group]
         by_name = {old_names[index]: state for index, state in saved_state["state_dict"]["state"].items()}
-        names = [name for group in self.names_in_groups(optimizer) for name in group]
+        names = self.parameters_by_name(optimizer)
         state = {index: by_name[name] for index, name in enumerate(names) if name in by_name}
-        load_state(optimizer, {**optimizer.state_dict(), "state": state})
+        return {**optimizer.state_dict(), "state": state}
 
 
 def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

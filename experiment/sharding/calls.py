@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from concern.errors import InputError
-from concern.shards import local_shard, place_like
-from concern.tensors import is_identical, map_tensors, tensors_in
+from concern.shards import local_part, local_shard
+from concern.tensors import map_tensors, tensors_in
+from experiment.checkpoints.frozen import INTEGER_OF_SIZE
 from experiment.distributed.group import Group
 from experiment.model.parameters import users_name
 from experiment.sharding.gradients import GradientHooks
@@ -59,6 +60,7 @@ class ShardedCalls:
             module: users_name(model, name) or "the model" for name, module in model.named_modules()
         }
         self.running_blocks: list[int] = []  # The indices of the blocks that this process is inside.
+        self.writes: list[tuple[ShardedParameter, Tensor]] = []  # A flag says whether each was changed.
         self.is_in_root = False
         self.is_running_alone = False
         self.order_check = BlockOrderCheck([self.names[block] for block in self.blocks], group)
@@ -107,7 +109,8 @@ class ShardedCalls:
             """Call `work` with gradient hooks on the root's parameters, and check that it changed none."""
             self.gradient_hooks.attach(self.root_parameters)
             result = work()
-            self.require_unchanged(self.root_parameters)
+            self.compare_with_shards(self.root_parameters)
+            self.require_unchanged()
             return clone_views(result)
 
         result = self.call_root(checked_work)
@@ -202,7 +205,7 @@ class ShardedCalls:
         """
         torch.clear_autocast_cache()  # The cache would keep a full copy of each block's weights.
         if not self.is_running_alone:
-            self.require_unchanged(self.block_parameters[index])
+            self.compare_with_shards(self.block_parameters[index])
             self.gradient_hooks.attach(self.block_parameters[index])
         output = clone_views(output)
         if differentiable := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
@@ -224,17 +227,25 @@ class ShardedCalls:
             )
         self.order_check.before_backward_of(index)
 
-    def require_unchanged(self, parameters: list[ShardedParameter]) -> None:
-        """Raise InputError if the forward pass has written into one of these gathered parameters.
-
-        The write would be lost when FSDP frees the gathered weight. Only a run's first passes are checked.
-        """
-        if not self.order_check.checked_passes_left:
-            return
+    def compare_with_shards(self, parameters: list[ShardedParameter]) -> None:
+        """Record, on the device, whether the forward pass has written into these gathered parameters."""
         for parameter in parameters:
-            # This cuts the gathered weight in the way that the stored shard was cut.
-            current_shard = local_shard(place_like(parameter.shard, parameter.gathered))
-            if not is_identical(current_shard, local_shard(parameter.shard).to(current_shard)):
+            current = local_part(parameter.gathered, parameter.shard)
+            stored = local_shard(parameter.shard).detach().to(current)
+            # Comparing bits makes NaN equal NaN.
+            dtype = INTEGER_OF_SIZE.get(current.itemsize, torch.int32)
+            self.writes.append((parameter, current.view(dtype).ne(stored.view(dtype)).any()))
+
+    def require_unchanged(self) -> None:
+        """Raise InputError if the forward pass has written into a gathered parameter.
+
+        The write would be lost when FSDP frees the gathered weight. All the comparisons of a pass are read
+        together, so that the pass waits for the device only once.
+        """
+        writes, self.writes = self.writes, []
+        flags = torch.stack([flag for _, flag in writes]).tolist() if writes else []
+        for (parameter, _), is_changed in zip(writes, flags, strict=True):
+            if is_changed:
                 raise InputError(
                     f"`{parameter.name}` of `{self.names[parameter.module]}` is changed during the forward "
                     "pass, which sharding would undo; make it a buffer, or train without `sharding`"

@@ -18,6 +18,7 @@ from experiment.distributed.parallelism import Replicas
 from experiment.model.forward import HALF_TYPES, autocast
 from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
+from experiment.optim.kernels import lacks_fused_kernel
 from experiment.sharding.calls import ShardedCalls
 from experiment.sharding.gradients import GradientHooks, total_norm
 from experiment.sharding.order import require_same_order
@@ -78,6 +79,13 @@ class ShardedParallelism(Replicas):
                 f"torch's {type(optimizer).__name__} cannot step on sharded parameters; choose another "
                 "optimizer, or leave `sharding` out"
             )
+        is_from_torch = type(optimizer).__module__.startswith("torch.")
+        for group in optimizer.param_groups:
+            if is_from_torch and group.get("fused") and lacks_fused_kernel(optimizer, group):
+                raise InputError(
+                    f"torch's fused {type(optimizer).__name__} cannot step on sharded parameters; leave "
+                    "`fused` out of `optimizer_args`"
+                )
 
         def before_step(optimizer: Optimizer, *arguments: Any) -> None:
             """Drop unused parameters' gradients if that is still to do, and free the gathered weights."""

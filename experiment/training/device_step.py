@@ -17,10 +17,12 @@ from torch.optim import Optimizer
 from concern.errors import InputError
 from concern.meters import PhaseTimer
 from experiment.distributed.parallelism import Parallelism
+from experiment.model.buffer_backup import BufferBackup, SavedBuffers
 from experiment.model.forward import autocast, read_loss
 from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
 from experiment.optim.kernels import float32_rates, step_if_finite
+from experiment.optim.master_weights import widen_gradients
 from experiment.training.settings import TrainSettings
 
 
@@ -30,7 +32,7 @@ class StepOutput(NamedTuple):
     values: list[dict[str, Any]]  # for each batch: `loss`, its terms and the model's metrics
     skipped: Tensor | bool  # whether the update was skipped, because a loss or a gradient was not finite
     grad_norm: Tensor | None  # None unless the gradient is clipped
-    loss_scale: Tensor | float  # 1 unless the precision is fp16
+    loss_scale: Tensor | float  # 1 unless the precision or the trained weights are fp16
 
 
 class Passes(NamedTuple):
@@ -38,7 +40,7 @@ class Passes(NamedTuple):
 
     values: list[dict[str, Any]]  # for each batch, the values to log
     losses: list[Tensor]  # for each batch; 0 for a batch whose weight is 0
-    statistics: list[Tensor]  # the norm layers' running statistics, from before the passes
+    buffers: SavedBuffers | None  # from before the passes; None if no update is ever skipped
 
 
 class Gradients(NamedTuple):
@@ -89,8 +91,8 @@ class DeviceStep:
         self.clip_norm = settings.clip_norm
         self.skips_non_finite = settings.non_finite_limit is not None
         self.autocast = autocast(device, precision)
-        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
-        self.statistics = NormStatistics(model)
+        self.scaler = make_scaler(model, settings, precision, device)
+        self.backup = BufferBackup(model)
         self.rates = float32_rates if device.type == "cuda" else nullcontext
         self.parallelism = parallelism
         self.timer = timer
@@ -133,7 +135,7 @@ class DeviceStep:
             sends_gradients: Whether to overlap the gradient all-reduce with the last backward pass. A CUDA
                 graph cannot do that, so its gradients are reduced after the passes.
         """
-        statistics = self.statistics.copy() if self.skips_non_finite else []
+        buffers = self.backup.save() if self.skips_non_finite else None
         for parameter in parameters:
             parameter.grad = None
         values, losses = [], []
@@ -152,7 +154,7 @@ class DeviceStep:
                     loss = loss * weight
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
             self.timer.lap("backward")
-        return Passes(values, losses, statistics)
+        return Passes(values, losses, buffers)
 
     def forward(self, compute_loss: Callable[[Any], Any], batch: Any) -> tuple[Tensor, dict[str, Any]]:
         """Return a batch's loss, computed under autocast, and the values to log for it."""
@@ -169,15 +171,15 @@ class DeviceStep:
     ) -> StepOutput:
         """Finish the gradients that `run_passes` has accumulated, and step the optimizer.
 
-        If the step is skipped because something is not finite, the norm layers get back the running
-        statistics that they had before the passes. `make_closure` is given only for an optimizer such as
-        LBFGS, and returns the closure for its `step`.
+        If the step is skipped because something is not finite, the model gets back the buffers that it had
+        before the passes. `make_closure` is given only for an optimizer such as LBFGS, and returns the
+        closure for its `step`.
         """
         gradients = self.finish_gradients(optimizer, parameters, passes)
         closure = [make_closure(gradients)] if make_closure else []
         with self.rates(optimizer):
             skipped = self.step_optimizer(optimizer, parameters, gradients, *closure)
-        self.statistics.restore_if(skipped, passes.statistics)
+        self.backup.restore_if(skipped, passes.buffers)
         self.parallelism.end_update()
         if self.scaler:
             self.scaler.update()
@@ -191,6 +193,7 @@ class DeviceStep:
         loss_scale: Tensor | float = 1.0
         if self.scaler:
             loss_scale = self.scaler.scale(torch.ones_like(loss_checks[0], dtype=torch.float32))
+            widen_gradients(parameters)
             self.scaler.unscale_(optimizer)
         if self.after_backward:
             self.after_backward()
@@ -207,7 +210,8 @@ class DeviceStep:
         """
         if self.scaler:
             raise InputError(
-                "`precision: fp16` cannot scale the loss of an optimizer with a closure; use bf16"
+                "`precision: fp16` cannot scale the loss of an optimizer with a closure, and neither can "
+                "weights in float16; use bf16"
             )
         unused = [first]
 
@@ -235,32 +239,14 @@ class DeviceStep:
         return False
 
 
-class NormStatistics:
-    """Saves and restores the running statistics of a model's norm layers, such as BatchNorm.
-
-    A forward pass that produces NaN corrupts the statistics even if the optimizer step is then skipped.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        """Collect the running statistics of the model's norm layers, grouped by dtype and device."""
-        groups: dict[tuple[Any, ...], list[Tensor]] = {}
-        for module in model.modules():
-            if getattr(module, "track_running_stats", False):
-                for buffer in module.buffers():
-                    groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.view(-1))
-        self.groups = list(groups.values())  # The buffers of one group are copied in one operation.
-
-    def copy(self) -> list[Tensor]:
-        """Return the statistics as they are now, as one flat tensor for each dtype and device."""
-        return [torch.cat(group) for group in self.groups]
-
-    def restore_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
-        """If `condition` is true, restore the running statistics from `copies`, which `copy` returned.
-
-        The condition may be a boolean tensor. It is then applied on the device, which avoids a GPU sync.
-        """
-        if condition is False:
-            return
-        for saved, group in zip(copies, self.groups, strict=True):
-            chosen = saved if condition is True else saved.where(condition, torch.cat(group))
-            torch.split_with_sizes_copy(chosen, [len(buffer) for buffer in group], out=group)
+def make_scaler(
+    model: nn.Module, settings: TrainSettings, precision: str, device: torch.device
+) -> torch.amp.GradScaler | None:
+    """Return a GradScaler if gradients are computed in float16, whose range would lose the small ones."""
+    if precision == "fp16":
+        return torch.amp.GradScaler(device.type)
+    for parameter in model.parameters():
+        if parameter.dtype == torch.float16 and (parameter.requires_grad or settings.unfreeze):
+            # torch's default scale would overflow, and so skip the first updates.
+            return torch.amp.GradScaler(device.type, init_scale=2.0**10)
+    return None

@@ -46,7 +46,10 @@ class Hook(Protocol):
         """Run after each validation. `scores` holds each loader's metrics."""
 
     def after_train(self, trainer: Trainer) -> None:
-        """Run when the loop ends, whether finished or stopped, but not after an error."""
+        """Run when the loop ends, whether finished or stopped, but not after an error.
+
+        The model has the weights that were scored. If the hook changes them, they are scored and saved again.
+        """
 
 
 POINTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]

@@ -1,5 +1,7 @@
 """The training loop, which only decides the order in which its parts are called."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from concern.meters import PhaseTimer
@@ -9,16 +11,20 @@ from experiment.optim.averaging import WeightAverage
 from experiment.optim.optimizers import Optimizers
 from experiment.run.logger import RunLogger
 from experiment.run.progress import Progress
+from experiment.run.scores import Scores
 from experiment.training.batches import StepBatches
 from experiment.training.epochs import Epochs
 from experiment.training.hooks import Hooks
 from experiment.training.length import RunLength
+from experiment.training.model_edits import ModelEdits
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopped, Stopper
 from experiment.training.timetable import Timetable
 from experiment.training.trainer import Trainer
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
+
+log = logging.getLogger("labrig")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,7 @@ class TrainingLoop:
     checkpointer: Checkpointer
     stopper: Stopper
     hooks: Hooks
+    edits: ModelEdits
     logger: RunLogger
     timer: PhaseTimer
 
@@ -107,17 +114,23 @@ class TrainingLoop:
         self.timer.lap("plots")
 
     def validate(self) -> None:
-        """Score the validation loaders, log the scores, and pass them to the checkpointer and the hooks."""
-        scores, monitored, pictures = self.validator.validate(self.progress.step, self.stopper.check)
+        """Score the validation loaders, and pass the scores to the hooks."""
+        scores = self.score(self.stopper.check)
+        with self.checkpointer.unsafe_to_save:
+            self.edits.after_validation(scores)
+            self.stopper.agree_on_end()
+            self.timetable.mark_done("validate")
+        self.timer.lap("validation")
+
+    def score(self, check_stop: Callable[[], None]) -> Scores:
+        """Return the scores of the validation loaders, and log them and pass them to the checkpointer."""
+        scores, monitored, pictures = self.validator.validate(self.progress.step, check_stop)
         with self.checkpointer.unsafe_to_save:
             self.progress.scores, self.progress.validated_step = scores, self.progress.step
             self.logger.log_scores(scores)
             self.logger.log_pictures(pictures)
             self.checkpointer.update_best(scores, monitored, self.validator.declared_modes)
-            self.hooks.call("after_validation", scores)
-            self.stopper.agree_on_end()
-            self.timetable.mark_done("validate")
-        self.timer.lap("validation")
+        return scores
 
     def run(self) -> None:
         """Call `train` between the hooks' `before_train` and `after_train`.
@@ -132,10 +145,26 @@ class TrainingLoop:
             self.train()
         except Stopped:
             self.checkpointer.save_before_exit()
+            self.keep_scored_weights()
             self.hooks.call("after_train")
             raise
         except Exception:
             if self.trainer.process_count == 1:  # A save needs all processes, and only this one failed.
                 self.checkpointer.save_before_exit()
             raise
-        self.hooks.call("after_train")
+        self.keep_scored_weights()
+        if self.edits.after_train():
+            self.finish_again()
+
+    def keep_scored_weights(self) -> None:
+        """Give the model, for good, the weights that are scored and saved, such as the averaged ones."""
+        self.optimizers.switch_to_eval_mode()
+        self.average.copy_to_model()
+
+    def finish_again(self) -> None:
+        """Score and save a finished run's model once more, since a hook has changed it."""
+        log.info("a hook has changed the weights after the last step, so `final` is replaced")
+        self.average.restart()
+        if self.validator.validation:
+            self.score(check_stop=lambda: None)
+        self.checkpointer.save_final_again()

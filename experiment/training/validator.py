@@ -21,6 +21,7 @@ from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.outputs import Outputs
 from experiment.model.buffers import ChangedBuffers
 from experiment.optim.averaging import WeightAverage
+from experiment.optim.optimizers import Optimizers
 from experiment.run.directions import Mode
 from experiment.run.folder import WORST
 from experiment.run.scores import Scores
@@ -36,6 +37,7 @@ class Validator:
     model: nn.Module
     buffers: ChangedBuffers
     average: WeightAverage
+    optimizers: Optimizers
     parallelism: Parallelism
     build_model: Callable[[], nn.Module]  # returns a new model, as the builder makes it
     folder: Path  # of the run
@@ -115,8 +117,11 @@ class Validator:
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
-        """Within the block, the model has its averaged (EMA) weights, and the same buffers on every rank."""
-        with self.average.applied():
+        """Within the block, the model has the weights to score, and the same buffers on every rank.
+
+        Those are the averaged (EMA) weights, or the weights of an optimizer's eval mode if it has one.
+        """
+        with self.optimizers.evaluating(), self.average.applied():
             self.parallelism.sync_buffers()
             yield
 

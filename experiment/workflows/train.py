@@ -12,6 +12,7 @@ import torch
 from concern.files import display_path
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, saved_world_size
+from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig
 from experiment.model.modes import switch_to_eval_mode
 from experiment.model.parameters import parameter_rows
@@ -69,7 +70,9 @@ def train(
         if is_finished:
             reason = f" ({setup.progress.ended_by})" if setup.progress.ended_by else ""
             log.info(f"{display_path(run.path)} has finished{reason}; raise its length to go on")
-            return result_of(setup, loop, run)
+            assert start.path
+            load_model(setup.model, start.checkpoint, start.path)  # Training may go on from other weights.
+            return result_of(setup, run)
 
         stack.enter_context(loop.stopper.handling_signals())
         with status.recording_failures(group.watchdog, after=loop.logger.fail_writers):
@@ -82,7 +85,7 @@ def train(
                 )
             log_start(setup, run)
             fit(loop, setup, status)
-            return result_of(setup, loop, run)
+            return result_of(setup, run)
 
 
 def log_start(setup: Setup, run: RunFolder) -> None:
@@ -129,9 +132,8 @@ def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
     log.info(f"{outcome['status']} at step {progress.step}{reason}")
 
 
-def result_of(setup: Setup, loop: TrainingLoop, run: RunFolder) -> Result:
-    """Return the Result of a run that has ended. The model is given its averaged weights, if it has any."""
-    loop.average.copy_to_model()
+def result_of(setup: Setup, run: RunFolder) -> Result:
+    """Return the Result of a run that has ended."""
     evaluation = run.info.get("evaluation", {}) if run.info["status"] == "finished" else {}
     pictures = run.path / "visualize" / f"step_{setup.progress.step}"
     result = Result(

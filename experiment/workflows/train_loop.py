@@ -39,6 +39,7 @@ from experiment.training.hooks import Hooks, Trace
 from experiment.training.label_check import LabelCheck
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
+from experiment.training.model_edits import ModelEdits
 from experiment.training.monitors import BEST_KEY, Follower, Monitors
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopper
@@ -111,6 +112,7 @@ def build_loop(
         model=model,
         buffers=setup.buffers,
         average=average,
+        optimizers=optimizers,
         parallelism=parallelism,
         build_model=partial(setup.config.build_model_alone, CPU),
         folder=run.path,
@@ -137,6 +139,7 @@ def build_loop(
         checkpointer=checkpointer,
         stopper=Stopper(deadline, checkpointer.seconds_to_save, progress, model, parallelism, feeds),
         hooks=hooks,
+        edits=ModelEdits(hooks, experiment.hooks, checkpointer, setup.group),
         logger=stack.enter_context(closing(logger)),
         timer=timer,
     )
@@ -230,14 +233,13 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
     try:
         with collector_paused():  # torch imports its whole compiler when the first optimizer is made.
             trainer.connect_to_run(context)
-        optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
+        for optimizer in trainer.optimizers.values():  # Its hooks must come before those of master weights.
+            setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
+        return Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
         raise InputError(
             f"{describe_location(setup.config, 'train', 'scheduler', *error.keys)}: {error}"
         ) from None
-    for optimizer in trainer.optimizers.values():
-        setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
-    return optimizers
 
 
 def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | None) -> list[Any]:

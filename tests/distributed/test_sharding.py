@@ -69,6 +69,17 @@ HALF = {
 }
 RANDOM = [f"{MODEL}.dropout=0.3", f"{MODEL}.norm=true", "points.size=40", "train.accumulate=2"]
 KEPT = ["train.ema=0.8", "hooks=[Interrupt, Lookahead]"]
+RISING = [
+    f"{OPTIMIZER}=Adam",
+    f"{OPTIMIZER}_args.lr={2**-10}",
+    "train.steps=8",
+    "hooks=[Interrupt, Doubling]",
+]
+RISING_RUNS = {
+    "rising_sharded": [*RISING, f"{MODEL}={{class: Rising, dtype: float16}}"],
+    "rising_copies": [*RISING, f"{MODEL}={{class: Rising, dtype: bfloat16}}", "train.sharding=null"],
+    "rising_bf16": [*RISING, f"{MODEL}={{class: Rising, dtype: bfloat16}}"],
+}
 MOVES = {"2_3": "kept_1", "2_1": "kept_1", "2_copies": "kept_1", "1_2": "awkward_1"}
 
 
@@ -110,6 +121,8 @@ def runs(tmp_path_factory):
             sharded("2_copies", *KEPT, stop_at=3),
             sharded("2_copies", *KEPT, AUTO, "train.sharding=null"),
             sharded("1_2", *ALIKE["awkward"], AUTO),
+            *(sharded(name, *overrides, stop_at=3) for name, overrides in RISING_RUNS.items()),
+            *(sharded(name, *overrides, AUTO) for name, overrides in RISING_RUNS.items()),
             sharded("drawn_2", *ALIKE["drawn"], evaluate=scoring),
         )
         together(3, *(sharded(f"{name}_3", *ALIKE[name]) for name in ON_THREE), sharded("2_3", *KEPT, AUTO))
@@ -146,6 +159,12 @@ def test_the_blocks_are_the_repeated_ones_that_share_no_weight():
 def test_half_precision_stays_near_single_precision(name):
     assert not same(weights(f"{name}_2"), weights("plain_2"))
     torch.testing.assert_close(weights(f"{name}_2"), weights("plain_1"), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("name", RISING_RUNS)
+def test_small_updates_of_half_precision_weights_add_up_and_a_hooks_last_change_is_saved(name):
+    assert resumed_at(run(name)) == [3]
+    assert weights(name)["height"].tolist() == [2 * (1 + 2**-7)] * 3
 
 
 def test_plots_pictures_and_a_sharded_eval_are_those_of_one_process():
@@ -219,6 +238,11 @@ def test_a_checkpoint_with_any_part_damaged_is_refused_and_skipped(part, damage,
         ([f"{MODEL}={{class: Skipping, after: 0}}"], "runs `blocks.0` where process 1 runs `blocks.1`"),
         ([f"{MODEL}={{class: Skipping, after: 10}}"], "ran different blocks"),
         ([f"{MODEL}.class=Clamping"], "`weight` of `first` is changed during the forward pass"),
+        (
+            [f"{MODEL}={{class: Clamping, layer: blocks.1.mix, after: 11}}"],
+            "`blocks.1.mix` is changed during",
+        ),
+        ([f"{OPTIMIZER}_args.fused=true"], "fused SGD cannot step on sharded parameters"),
         ([f"{MODEL}.class=Penalised"], "a gradient is taken through `blocks.1`"),
     ],
 )

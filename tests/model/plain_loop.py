@@ -146,7 +146,10 @@ def train_plainly(mix):
     model = mix.model()
     set_modes(model, mix)
     trained = [one for one in model.parameters() if one.requires_grad]
-    optimizer = getattr(torch.optim, mix.optimizer)(trained, **OPTIMIZERS[mix.optimizer])
+    masters = {one: one.detach().float() for one in model.parameters() if one.itemsize == 2}
+    stepped = [masters.get(one, one) for one in trained]
+    optimizer = getattr(torch.optim, mix.optimizer)(stepped, **OPTIMIZERS[mix.optimizer])
+    scale = 1024 if any(one.dtype == torch.float16 for one in trained) else 1
     if mix.one_cycle:
         has_momentum = mix.optimizer != "Adagrad"
         schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -158,24 +161,37 @@ def train_plainly(mix):
     for step, group in enumerate(islice(cycle(epoch), mix.steps)):
         if step == mix.thaw:
             thawed = list(model.body.get_submodule(mix.frozen).requires_grad_(True).parameters())
-            optimizer.add_param_group(optimizer.param_groups[0] | {"params": thawed})
+            optimizer.add_param_group(
+                optimizer.param_groups[0] | {"params": [masters.get(one, one) for one in thawed]}
+            )
             trained += thawed
         seed_globals(0, "step", step)  # for dropout, which must draw the same
-        norms = [one for one in model.modules() if getattr(one, "track_running_stats", False)]
-        statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-        optimizer.zero_grad()
+        buffers = {name: one.clone() for name, one in model.named_buffers()}
+        model.zero_grad()
         total, losses = sum(batch[2].sum().item() for batch in group), []
         for batch in group:
             losses.append(model(batch)[0] * (batch[2].sum().item() / total))
-            losses[-1].backward()
+            (losses[-1] * scale).backward()
+        reached = [one for one in trained if one.grad is not None]
+        if scale > 1:
+            for one in reached:
+                one.grad.data = (one.grad.float() if one in masters else one.grad) / scale
         if mix.clip_norm:
             clip(trained, mix.clip_norm)
-        gradients = [one.grad.to_dense() for one in trained if one.grad is not None]
-        if all(one.isfinite().all() for one in [*losses, *gradients]):
+        is_finite = all(one.isfinite().all() for one in [*losses, *(one.grad.to_dense() for one in reached)])
+        if is_finite:
+            for one, master in masters.items():
+                master.grad = None if one.grad is None else one.grad.float()
             optimizer.step()
+            for one, master in masters.items():
+                one.detach().copy_(master)
         else:
-            for buffer, before in statistics:
-                buffer.copy_(before)
+            scale = max(scale / 2, 1)
+            for name, now in list(model.named_buffers()):
+                owner, _, leaf = name.rpartition(".")
+                is_reshaped = name not in buffers or buffers[name].shape != now.shape
+                if name in model.state_dict() or not is_reshaped:
+                    setattr(model.get_submodule(owner), leaf, buffers.get(name))
         if mix.one_cycle and step + 1 < mix.steps:
             schedule.step()
         if mix.ema:
