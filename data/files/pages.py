@@ -1,5 +1,6 @@
 """Reading an image file, a TIFF of several pages or a PDF, one page at a time."""
 
+import io
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import PLANAR_CONFIGURATION, TiffImageFile
 
 from concern.errors import InputError
-from concern.imaging.decoding import decode_frame
-from concern.imaging.tiff import page_frames
+from concern.imaging.decoding import SEPARATE_PLANES, decode_frame
+from concern.imaging.tiff import TiffFromFrame, page_frames
 from data.files import pdf
 from data.files.images import (
     IMAGE_SUFFIXES,
@@ -34,7 +36,7 @@ MIN_DPI, MAX_DPI = 10, 2400
 
 @dataclass(frozen=True)
 class Page:
-    """One page of a PDF or an image file, loaded lazily by `read()`. It keeps no pixels or open file."""
+    """One page of a PDF or an image file, loaded lazily by `read()`. It keeps no pixels."""
 
     path: Path
     number: int | None  # Pages count from 1. A file that is one image has no number.
@@ -65,23 +67,25 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
     if len(frames) == 1:
         return [Page(path, None, partial(check_and_read_image, path, orientation))]
     return [
-        Page(path, number, partial(read_tiff_page, path, number, frames, orientation))
-        for number in range(1, len(frames) + 1)
+        Page(path, number, partial(read_tiff_page, path, number, len(frames), offset, orientation))
+        for number, offset in enumerate(frames.values(), 1)
     ]
 
 
-def frames_of(image: Image.Image, name: object) -> list[int]:
+def frames_of(image: Image.Image, name: object) -> dict[int, int | None]:
     """Return the indices of an open image's frames that are pages, as opposed to thumbnails or masks.
 
+    Each index maps to the position of that frame in a TIFF, or to None if the frame cannot be found there.
     Only a TIFF can have several pages, and listing them changes its current frame. This also warns about
     animations and non-square pixels, and refuses too many pages. `name` identifies the image in the messages.
     """
     warn_if_animated(image, name)
     all_frames = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
-    frames = []
+    frames = {}
     has_warned = False
     for frame in islice(all_frames, MAX_PAGES + 1):
-        frames.append(frame)
+        is_found = isinstance(image, TiffImageFile) and image.tell() == frame
+        frames[frame] = image.tag_v2.offset if is_found else None  # type: ignore[attr-defined]
         if not has_warned:
             has_warned = warn_if_stretched(image, name)
     require_few_enough_pages(name, len(frames))
@@ -112,14 +116,21 @@ def check_and_read_image(path: Path, orientation: Orientation) -> np.ndarray:
     return read_image(path, orientation)
 
 
-def read_tiff_page(path: Path, number: int, frames: list[int], orientation: Orientation) -> np.ndarray:
-    """Return page `number` of a TIFF, counted from 1, as 8-bit BGR. `frames` has each page's frame index."""
+def read_tiff_page(
+    path: Path, number: int, page_count: int, offset: int | None, orientation: Orientation
+) -> np.ndarray:
+    """Return page `number` of a TIFF, counted from 1, as 8-bit BGR. `offset` is from `frames_of`."""
     name = f"page {number} of {path}"
     # If the file was cut short, there may have been more pages after the damaged one.
-    name_if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
-    with reporting_image_errors(path, name_if_damaged), path.open("rb") as file, Image.open(file) as image:
-        image.seek(frames[number - 1])
-        if is_too_large(*image.size):
-            raise InputError(f"{name} {TOO_LARGE}")
-        encoded = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return decode_frame(image, encoded, orientation == "upright")
+    name_if_damaged = f"{name} (the last that can be found)" if number == page_count else name
+    with reporting_image_errors(path, name_if_damaged):
+        if offset is None:
+            raise EOFError
+        with io.BufferedReader(TiffFromFrame(path, offset)) as file, TiffImageFile(file) as image:
+            if is_too_large(*image.size):
+                raise InputError(f"{name} {TOO_LARGE}")
+            encoded: bytes | mmap.mmap = b""
+            if image.tag_v2.get(PLANAR_CONFIGURATION) == SEPARATE_PLANES:  # Only then may OpenCV be needed.
+                encoded = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                encoded.write(file.raw.header)
+            return decode_frame(image, encoded, orientation == "upright")
