@@ -19,6 +19,7 @@ USUAL = [
     "startup",
     "resume",
     "memory",
+    "reports",
     "labels",
     "fingerprints",
     "int8",

@@ -1,8 +1,10 @@
 """Drawing line charts as SVG, which needs no script and stays sharp."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from html import escape
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,27 +12,51 @@ WIDTH, HEIGHT = 440, 240
 LEFT, RIGHT, TOP, BOTTOM = 54, 22, 10, 26  # These are the margins around the plot area, in pixels.
 X_PIXELS, Y_PIXELS = (LEFT, WIDTH - RIGHT), (HEIGHT - BOTTOM, TOP)
 MAX_POINTS = 400
+SPARE_POINTS = 1000  # A curve that is being read gains this many points before it is thinned again.
 MAX_DOTS = 40
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2")
 LOG_RANGE = 30  # Values that span this factor get a logarithmic axis.
 MAX_PLOTTED_VALUE = 1e100  # Larger values are clipped to this, so that differences between them stay finite.
 
+Key = TypeVar("Key")
 Curve = list[tuple[int, float]]  # Each point is a step and its value.
 
 
 def thin_curve(curve: Curve, max_points: int = MAX_POINTS) -> np.ndarray:
     """Return a curve as an array of (step, value) rows, downsampled to about `max_points` if it has more.
 
-    The curve is cut into equal segments, and the lowest and highest point of each are kept, so that spikes
-    stay visible. The first and last points are kept too.
+    The range of steps is cut into equal segments, and the lowest and highest point of each are kept, so that
+    spikes stay visible. The first and last points are kept too. The result is sorted by step.
     """
     points = np.array(curve, dtype=np.float64).clip(-MAX_PLOTTED_VALUE, MAX_PLOTTED_VALUE)
+    points = points[points[:, 0].argsort(kind="stable")]
     if len(points) <= max_points:
         return points
-    indices = {0, len(points) - 1}
-    for segment in np.array_split(np.arange(len(points)), max_points // 2):
-        indices |= {segment[points[segment, 1].argmin()], segment[points[segment, 1].argmax()]}
-    return points[sorted(indices)]
+    steps, values = points.T
+    edges = np.linspace(steps[0], steps[-1], max_points // 2)[1:-1]
+    segments = edges.searchsorted(steps)
+    order = np.lexsort((values, segments))
+    starts = np.flatnonzero(np.diff(segments, prepend=-1))
+    # The item before a segment's lowest point is the previous segment's highest, or else the very last item.
+    return points[np.unique([0, len(points) - 1, *order[starts], *order[starts - 1]])]
+
+
+def thin_curves(points: Iterable[tuple[Key, int, float]], max_points: int) -> dict[Key, Curve]:
+    """Gather a stream of (curve's key, step, value) into curves of at most `max_points` each.
+
+    The curves are thinned as they grow, so that memory does not depend on the length of the stream.
+    """
+
+    def thin(curve: Curve) -> Curve:
+        return [(int(step), value) for step, value in thin_curve(curve, max_points).tolist()]
+
+    curves: dict[Key, Curve] = defaultdict(list)
+    for key, step, value in points:
+        curve = curves[key]
+        curve.append((step, value))
+        if len(curve) > max_points + SPARE_POINTS:
+            curves[key] = thin(curve)
+    return {key: thin(curve) for key, curve in curves.items()}
 
 
 def nice_ticks(low: float, high: float, min_gap: float = 0) -> list[float]:

@@ -68,9 +68,14 @@ def value_axis(values: np.ndarray, required_values: np.ndarray) -> tuple[Axis, s
     return Axis(low, high, Y_PIXELS, is_log), caption
 
 
+def points_per_curve(run_count: int) -> int:
+    """Return the most points that a curve gets in a chart of this many runs."""
+    return min(max(MAX_POINTS_PER_CHART // run_count, 10), 200)
+
+
 def curves_chart(title: str, curves: dict[RunStyle, Curve]) -> str:
     """Return an HTML figure with a curve for each run. The first curve is drawn on top, and never clipped."""
-    max_points = min(max(MAX_POINTS_PER_CHART // len(curves), 10), 200)
+    max_points = points_per_curve(len(curves))
     lines = {style: thin_curve(curve, max_points) for style, curve in curves.items()}
     all_points = np.concatenate(list(lines.values()))
     x = step_axis(int(all_points[:, 0].max()))

@@ -11,7 +11,7 @@ from concern.tables import format_score
 from experiment.reporting.cells import UNSET, printable, setting_text
 from experiment.reporting.charts import COLOURS, MAX_PLOTTED_VALUE, Curve
 from experiment.reporting.comparison import Comparison
-from experiment.reporting.comparison_charts import RunStyle, curves_chart, scatter_chart
+from experiment.reporting.comparison_charts import RunStyle, curves_chart, points_per_curve, scatter_chart
 from experiment.reporting.importance import MIN_RUNS, setting_importances
 from experiment.reporting.markup import fraction_cells, html_document, html_note, html_table
 from experiment.run.metrics import is_number
@@ -126,7 +126,7 @@ class ComparisonPage:
         """Return a chart of each logged value, with a curve per run. The ranking score comes first."""
         curves_by_name: dict[str, dict[RunStyle, Curve]] = defaultdict(lambda: defaultdict(list))
         for run, style in zip(self.comparison.runs, self.styles, strict=True):
-            for split, name, step, value in run.curve_points():
+            for split, name, step, value in run.curve_points(points_per_curve(len(self.styles))):
                 curves_by_name[f"{split}/{name}"][style].append((step, value))
         if not curves_by_name:
             return html_note("Nothing has been logged.")

@@ -16,11 +16,20 @@ from concern.errors import InputError
 from concern.files import display_path
 from experiment.migrations.folds import fold_paths_of_old_run
 from experiment.provenance.differences import Basis
+from experiment.reporting.charts import MAX_POINTS, thin_curves
 from experiment.reporting.digests import DIGEST_NAMES, digests_of
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.lock import is_free
-from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, is_validation, read_rows
+from experiment.run.metrics import (
+    METRICS_FILE,
+    ROW_KEYS,
+    Row,
+    is_number,
+    is_validation,
+    read_lines,
+    stream_rows,
+)
 
 log = logging.getLogger("labrig")
 
@@ -69,29 +78,63 @@ def logged_values(row: Row) -> Values:
     return {key: value for key, value in row.items() if key not in ROW_KEYS}
 
 
-def read_numeric_rows(folder: Path) -> list[Row]:
-    """Return the rows of a run's metrics.jsonl, sorted by step, with a warning for whatever is left out.
+def read_numeric_rows(folder: Path) -> Iterator[Row]:
+    """Yield the rows of a run's metrics.jsonl, with a warning for whatever is left out.
 
     Values that are not numbers are left out, and so is the whole file if it cannot be read.
     """
     file = display_path(folder / METRICS_FILE)
+    has_warned = False
     try:
-        rows = read_rows(folder)
+        for row in stream_rows(folder):
+            for key, value in logged_values(row).items():
+                if value is None or is_number(value):
+                    continue
+                del row[key]
+                if not has_warned:
+                    log.warning(
+                        f"{file}: `{key}` at step {row['step']} is not a number; such values are left out"
+                    )
+                    has_warned = True
+            yield row
     except OSError as error:
         log.warning(f"{file} cannot be read: {error.strerror}; the run is shown without its rows")
-        return []
-    has_warned = False
-    for row in rows:
-        for key, value in logged_values(row).items():
-            if value is None or is_number(value):
+
+
+def read_score_rows(folder: Path, best_step: int | None) -> tuple[list[Row], int]:
+    """Return the few rows of metrics.jsonl whose scores a report shows, and the last step that has any row.
+
+    They are the rows of the validation at `best_step`, of the last validation, and of final evaluations,
+    sorted by step.
+    """
+    rows: list[Row] = []
+    latest_rows: list[Row] = []
+    last_step = 0
+    for row in read_numeric_rows(folder):
+        step = row["step"]
+        last_step = max(last_step, step)
+        if "checkpoint" in row or (is_validation(row) and step == best_step):
+            rows.append(row)
+        elif is_validation(row):
+            if not latest_rows or step > latest_rows[0]["step"]:
+                latest_rows = [row]
+            elif step == latest_rows[0]["step"]:
+                latest_rows.append(row)
+    return sorted(rows + latest_rows, key=lambda row: row["step"]), last_step
+
+
+def read_points(folder: Path) -> Iterator[tuple[tuple[str, str], int, float]]:
+    """Yield ((split, name), step, value) for each finite value logged in training or in a validation.
+
+    Whatever is damaged is left out silently, since `read_numeric_rows` warns of it.
+    """
+    with suppress(OSError):
+        for _, row in read_lines(folder):
+            if row is None or "checkpoint" in row:  # The final evaluation is not plotted.
                 continue
-            del row[key]
-            if not has_warned:
-                log.warning(
-                    f"{file}: `{key}` at step {row['step']} is not a number; such values are left out"
-                )
-                has_warned = True
-    return sorted(rows, key=lambda row: row["step"])
+            for name, value in row.items():
+                if name not in ROW_KEYS and is_number(value):
+                    yield (row["split"], name), row["step"], value
 
 
 class Run:
@@ -99,7 +142,7 @@ class Run:
 
     Attributes:
         info: The content of run.json.
-        rows: The rows of metrics.jsonl.
+        rows: The rows of metrics.jsonl that hold the best, the last and the final scores.
         status: The status in run.json, or `killed` if that is `running` but no process has the folder locked.
         step: The latest step that was logged or saved.
         best_prefix: What precedes the name of the metric in that of the score by which runs are ranked.
@@ -115,11 +158,11 @@ class Run:
         self.info, problem = inspect_info(folder)
         if problem:
             log.warning(f"{display_path(folder / INFO_FILE)} {problem}; the run is shown without that")
-        self.rows = read_numeric_rows(folder)
+        self.rows, last_step = read_score_rows(folder, (self.info.get("best") or {}).get("step"))
         self.status: str = self.info.get("status", "unknown")
         if self.status == "running" and is_free(folder):
             self.status = "killed"
-        self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.info.get("step", 0))
+        self.step: int = max(last_step, self.info.get("step", 0))
 
     @property
     def name(self) -> str:
@@ -183,7 +226,7 @@ class Run:
         return scores | {f"evaluation {name}": value for name, value in self.evaluation_scores.items()}
 
     def validation_scores(self, step: int | None = None) -> Values:
-        """Return the validation scores at `step`, or the latest if it is None, keyed by `loader/metric`."""
+        """Return the scores by `loader/metric`: of the best validation's `step`, or else the latest."""
         rows = [row for row in self.rows if is_validation(row)]
         if step is None and rows:
             step = rows[-1]["step"]
@@ -204,14 +247,11 @@ class Run:
         """
         return self.info.get("best")
 
-    def curve_points(self) -> Iterator[tuple[str, str, int, float]]:
-        """Yield (split, name, step, value) for each finite value logged in training or in a validation."""
-        for row in self.rows:
-            if "checkpoint" in row:  # Such a row is from the final evaluation, which is not plotted.
-                continue
-            for name, value in logged_values(row).items():
-                if value is not None:
-                    yield row["split"], name, row["step"], value
+    def curve_points(self, max_points: int = MAX_POINTS) -> Iterator[tuple[str, str, int, float]]:
+        """Yield (split, name, step, value) for the points to draw, at most `max_points` for each curve."""
+        for (split, name), curve in thin_curves(read_points(self.folder), max_points).items():
+            for step, value in curve:
+                yield split, name, step, value
 
 
 def settings_in(config_text: str) -> dict[str, Any]:

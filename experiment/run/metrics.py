@@ -4,7 +4,7 @@ import codecs
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +35,22 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def read_lines(folder: Path) -> list[tuple[bytes, Row | None]]:
-    """Return `(line, parsed row)` for each line of a run's metrics.jsonl. An invalid line's row is None.
+def read_lines(folder: Path) -> Iterator[tuple[bytes, Row | None]]:
+    """Yield `(line, parsed row)` for each line of a run's metrics.jsonl. An invalid line's row is None.
 
-    Each returned line ends in a line feed. An invalid last line without a line ending is left out, since it
+    Each yielded line ends in a line feed. An invalid last line without a line ending is left out, since it
     is still being written, or the process was killed while writing it.
     """
-    file = folder / METRICS_FILE
-    content = file.read_bytes() if file.exists() else b""
-    lines = [(line + b"\n", parse_row(line)) for line in content.removeprefix(codecs.BOM_UTF8).splitlines()]
-    if lines and lines[-1][1] is None and not content.endswith((b"\n", b"\r")):
-        lines.pop()
-    return lines
+    if not (folder / METRICS_FILE).exists():
+        return
+    with (folder / METRICS_FILE).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for text in file:
+            line = text.removesuffix("\n").encode(errors="surrogateescape")
+            row = parse_row(line)
+            if row or text.endswith("\n"):
+                yield line + b"\n", row
+            if not text.endswith("\n"):
+                return
 
 
 def parse_row(line: bytes) -> Row | None:
@@ -61,7 +65,11 @@ def parse_row(line: bytes) -> Row | None:
         return None
     if row.get("checkpoint") is None:  # A file rewritten from a table, as by pandas, has null here.
         row.pop("checkpoint", None)
-    return as_json(row | {"step": int(row["step"])})
+    row["step"] = int(row["step"])
+    for key, value in row.items():
+        if isinstance(value, dict) or (isinstance(value, float) and not math.isfinite(value)):
+            row[key] = as_json(value)
+    return row
 
 
 def is_validation(row: Row) -> bool:
@@ -76,14 +84,22 @@ def is_number(value: Any) -> bool:
 
 def read_rows(folder: Path) -> list[Row]:
     """Return the rows of a run's metrics.jsonl. Invalid lines are left out, with a warning."""
-    lines = read_lines(folder)
-    if bad_line_numbers := [
-        number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()
-    ]:
-        more = f", as are {len(bad_line_numbers) - 1} more" if len(bad_line_numbers) > 1 else ""
-        place = f"{display_path(folder / METRICS_FILE)}:{bad_line_numbers[0]}"
+    return list(stream_rows(folder))
+
+
+def stream_rows(folder: Path) -> Iterator[Row]:
+    """Yield the rows of a run's metrics.jsonl, one at a time, and then warn of any invalid lines."""
+    first_bad_number = bad_count = 0
+    for number, (line, row) in enumerate(read_lines(folder), 1):
+        if row:
+            yield row
+        elif line.strip():
+            first_bad_number = first_bad_number or number
+            bad_count += 1
+    if bad_count:
+        more = f", as are {bad_count - 1} more" if bad_count > 1 else ""
+        place = f"{display_path(folder / METRICS_FILE)}:{first_bad_number}"
         log.warning(f"{place} is not a row of metrics and is left out{more}; fix or remove that line")
-    return [row for _, row in lines if row]
 
 
 def history_until(folder: Path, is_earlier: Callable[[Row], bool], size: int) -> bytes:
@@ -94,12 +110,11 @@ def history_until(folder: Path, is_earlier: Callable[[Row], bool], size: int) ->
         size: The file's size in bytes when the checkpoint was saved. If the result has a different size, the
             file was edited, and a warning is logged.
     """
-    lines = read_lines(folder)
-    earlier_rows = b"".join(line for line, row in lines if row and is_earlier(row))
+    earlier_rows = b"".join(line for line, row in read_lines(folder) if row and is_earlier(row))
     if len(earlier_rows) == size:
         return earlier_rows
     # An invalid line has no step to show when it was written, so it is kept.
-    history = b"".join(line for line, row in lines if row is None or is_earlier(row))
+    history = b"".join(line for line, row in read_lines(folder) if row is None or is_earlier(row))
     if len(history) != size:
         file = display_path(folder / METRICS_FILE)
         log.warning(f"{file} was changed after the checkpoint; the earlier rows stay as they are now")

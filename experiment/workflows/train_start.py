@@ -145,7 +145,7 @@ def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: Exi
         lack = "only a checkpoint without an optimizer's state" if steps else "no checkpoint"
         log.info(f"{display_path(run)} has {lack}; starting afresh")
         status = read_info(run).get("status")
-        may_have_finished = status == "finished" or (status is None and read_lines(run))
+        may_have_finished = status == "finished" or (status is None and any(read_lines(run)))
         return Start(None if may_have_finished or steps else start.run)
     return start
 
