@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from concern.errors import InputError, RunError
 from concern.extras import missing_library, require
 from concern.files import write_text
 from concern.masking import mask
+from concern.stores import sqlite_folder, taking_turns
 
 log = logging.getLogger("labrig")
 
 # The id is kept in a file rather than in checkpoints, since a run may be killed before its first checkpoint.
 ID_FILE = "mlflow_run_id"
+FOLDER_TAG = "labrig.folder"
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
 MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 240, 6000
 
@@ -34,7 +37,8 @@ class MLflowWriter:
     Args:
         tracking_uri: The store, such as `sqlite:///mlflow.db` or a server's address. By default MLflow
             chooses, following MLFLOW_TRACKING_URI.
-        experiment_name: The MLflow experiment; by default MLFLOW_EXPERIMENT_NAME, or else `labrig`.
+        experiment_name: The MLflow experiment; by default that of MLFLOW_EXPERIMENT_ID or
+            MLFLOW_EXPERIMENT_NAME, or else `labrig`.
         run_name: The MLflow run's name; by default the run folder's, such as `digits/version_0`.
         tags: Tags to set on the MLflow run.
     """
@@ -47,7 +51,7 @@ class MLflowWriter:
         tags: dict[str, str] | None = None,
     ) -> None:
         self.tracking_uri = tracking_uri
-        self.experiment_name = experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "labrig"
+        self.experiment_name = experiment_name
         self.run_name = run_name
         self.tags = tags or {}
 
@@ -64,15 +68,26 @@ class MLflowWriter:
         self.keys = LegalKeys()
         self.has_warned = False
         with explaining_errors(InputError, "cannot open its store"):
-            self.client = self.mlflow.MlflowClient(self.tracking_uri)
-            run = self.find_earlier_run() or self.start_new_run()
-            self.run_id = run.info.run_id
+            with taking_turns(self.folder_to_lock()):
+                self.client = self.mlflow.MlflowClient(self.tracking_uri)
+                run = self.find_earlier_run() or self.find_assigned_run() or self.start_new_run()
+                self.run_id = run.info.run_id
+                write_text(folder / ID_FILE, self.run_id + "\n")
+                self.client.set_tag(self.run_id, FOLDER_TAG, mask(str(folder)))
             self.client.update_run(self.run_id, status="RUNNING")
-            self.write_settings(run.data.params, step)
+            self.write_settings(run.data.params, step, is_resumed=FOLDER_TAG in run.data.tags)
             # MLflow cannot delete the values that an interrupted run logged after its last checkpoint. They
             # are read here so that the resumed run does not log those steps again.
             self.earlier_curves = {key: self.read_curve(key) for key in run.data.metrics}
         self.last_steps = {key: max(curve, default=-1) for key, curve in self.earlier_curves.items()}
+
+    def folder_to_lock(self) -> Path | None:
+        """Return the folder whose lock makes runs open the store in turn, or None for a server."""
+        uri = self.tracking_uri or self.mlflow.get_tracking_uri()
+        if folder := sqlite_folder(uri):
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        return None if uri.startswith(("http:", "https:", "databricks")) else self.folder.parent.parent
 
     def find_earlier_run(self) -> Any:
         """Return the MLflow run whose id is in the run folder, or None if there is none or it was deleted."""
@@ -89,28 +104,52 @@ class MLflowWriter:
         log.warning(f"the MLflow run {run_id} was deleted or is in another store, so a new one starts")
         return None
 
-    def start_new_run(self) -> Any:
-        """Create and return an MLflow run, and keep its id in the run folder for a resume."""
-        name = self.run_name or f"{self.folder.parent.name}/{self.folder.name}"
-        run = self.client.create_run(self.find_or_create_experiment(), run_name=mask(name))
-        write_text(self.folder / ID_FILE, run.info.run_id + "\n")
-        return run
+    def find_assigned_run(self) -> Any:
+        """Return the MLflow run in MLFLOW_RUN_ID, as `mlflow run` sets it, unless a run folder has it."""
+        if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+            return None
+        run = self.client.get_run(run_id)
+        return None if FOLDER_TAG in run.data.tags else run
 
-    def find_or_create_experiment(self) -> str:
-        """Return the id of the MLflow experiment `experiment_name`, which is created if it is missing."""
-        if self.client.get_experiment_by_name(self.experiment_name) is None:
+    def start_new_run(self) -> Any:
+        """Create and return an MLflow run."""
+        name = self.run_name or f"{self.folder.parent.name}/{self.folder.name}"
+        return self.client.create_run(self.choose_experiment(), run_name=mask(name))
+
+    def choose_experiment(self) -> str:
+        """Return the id of the MLflow experiment for a new run.
+
+        A deleted experiment keeps its name and takes no runs, so `NAME (2)` and so on stand in for it.
+        """
+        if self.experiment_name:
+            name = self.experiment_name
+        elif experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` sets it too.
+            name = self.client.get_experiment(experiment_id).name
+        else:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "labrig"
+        experiment = self.find_or_create_experiment(name)
+        numbers = count(2)
+        while experiment.lifecycle_stage != "active":
+            experiment = self.find_or_create_experiment(f"{name} ({next(numbers)})")
+        if experiment.name != name:
+            log.warning(f"the MLflow experiment `{name}` was deleted, so this run is in `{experiment.name}`")
+        return experiment.experiment_id
+
+    def find_or_create_experiment(self, name: str) -> Any:
+        """Return the MLflow experiment of this name, which is created if it is missing."""
+        if self.client.get_experiment_by_name(name) is None:
             try:
-                return self.client.create_experiment(self.experiment_name)
+                self.client.create_experiment(name)
             except self.mlflow.MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run may have just created it.
                     raise
-        return self.client.get_experiment_by_name(self.experiment_name).experiment_id
+        return self.client.get_experiment_by_name(name)
 
     def read_curve(self, key: str) -> dict[int, float]:
         """Return the values that MLflow holds for one metric of this run, by step."""
         return {point.step: point.value for point in self.client.get_metric_history(self.run_id, key)}
 
-    def write_settings(self, logged_parameters: Mapping[str, str], step: int) -> None:
+    def write_settings(self, logged_parameters: Mapping[str, str], step: int, is_resumed: bool) -> None:
         """Send config.yaml to MLflow, and its settings as the run's parameters.
 
         MLflow's parameters are immutable. So if a resumed run already has `logged_parameters`, each changed
@@ -123,17 +162,18 @@ class MLflowWriter:
             for path, value in flatten_settings(yaml.safe_load(config_text), "")
         }
         entities = self.mlflow.entities
-        tags = self.tags | {"labrig.folder": str(self.folder)}
-        if logged_parameters:
-            new_parameters = []
-            for key, value in (dict.fromkeys(logged_parameters, "(not set)") | settings).items():
-                if logged_parameters.get(key) != value:
-                    tags[f"from step {step}/{key}"[:MAX_KEY_CHARACTERS]] = value
+        tags = dict(self.tags)
+        if is_resumed and logged_parameters:
+            new_keys = []
+            settings = dict.fromkeys(logged_parameters, "(not set)") | settings
         else:
-            new_parameters = [entities.Param(key, value) for key, value in settings.items()]
+            new_keys = [key for key in settings if key not in logged_parameters]
+        for key, value in settings.items():
+            if key not in new_keys and logged_parameters.get(key) != value:
+                tags[f"from step {step}/{key}"[:MAX_KEY_CHARACTERS]] = value
         self.client.log_batch(
             self.run_id,
-            params=new_parameters,
+            params=[entities.Param(key, settings[key]) for key in new_keys],
             tags=[entities.RunTag(key, mask(value)) for key, value in tags.items()],
             synchronous=True,
         )

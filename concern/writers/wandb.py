@@ -1,8 +1,10 @@
 """A writer for Weights & Biases."""
 
+import os
 import re
 import subprocess
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,11 +23,11 @@ class WandbWriter:
     logged after its last checkpoint. These W&B runs are grouped under the run folder's name.
 
     Args:
-        project: The W&B project.
+        project: The W&B project; by default the one in W&B's settings, as by WANDB_PROJECT, or else `labrig`.
         entity: The user or team that owns the project.
     """
 
-    def __init__(self, project: str = "labrig", entity: str | None = None) -> None:
+    def __init__(self, project: str | None = None, entity: str | None = None) -> None:
         self.project = project
         self.entity = entity
 
@@ -38,15 +40,20 @@ class WandbWriter:
     def open(self, folder: Path, step: int) -> None:
         """Start a W&B run for a labrig run that starts or resumes at `step`, and send it config.yaml."""
         self.wandb = require("wandb")
-        group = f"{folder.parent.name}/{folder.name}"
         command, sys.argv = sys.argv, mask_command(sys.argv)  # W&B records the command line.
         try:
+            defaults = self.wandb.setup().settings
+            folder_name = f"{folder.parent.name}/{folder.name}"
+            name = defaults.run_name or folder_name
+            # W&B would hand out a run that the user's script has open, and `close` would then end that run.
+            own_run = {"reinit": "create_new", "id": uuid.uuid4().hex[:8]}
             self.run = self.wandb.init(
-                project=self.project,
+                **own_run if self.wandb.run else {},
+                project=self.project or defaults.project or "labrig",
                 entity=self.entity,
-                group=group,
-                name=f"{group} from step {step}" if step else group,
-                dir=folder,
+                group=defaults.run_group or folder_name,
+                name=f"{name} from step {step}" if step else name,
+                dir=os.environ.get("WANDB_DIR") or folder,
                 config=yaml.safe_load((folder / "config.yaml").read_bytes()),
                 save_code=False,  # W&B would upload git's diff as it is, with any secrets.
                 settings=git_remote_settings(),

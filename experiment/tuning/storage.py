@@ -14,6 +14,7 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from concern.errors import InputError, RunError, WriteError
 from concern.files import NO_ROOM, display_path, make_folder
 from concern.stdio import print_message
+from concern.stores import sqlite_folder, taking_turns
 
 JOURNAL = "optuna.log"
 STALE_SECONDS = 10  # A lock on the journal that is older than this was left by a killed process.
@@ -22,7 +23,8 @@ STALE_SECONDS = 10  # A lock on the journal that is older than this was left by 
 def open_storage(folder: Path, url: str | None) -> BaseStorage:
     """Return the storage for a study: the database at `url`, or else a journal in the search's folder."""
     if url:
-        return open_database(url)
+        with taking_turns(sqlite_folder(url)):
+            return open_database(url)
     return open_journal(make_folder(folder, "--save-root") / JOURNAL)
 
 

@@ -104,3 +104,24 @@ def test_pictures_and_names_that_mlflow_refuses_arrive(store, project):
 def test_a_store_that_cannot_be_opened_is_told_plainly(store):
     with pytest.raises(labrig.InputError, match="MLflowWriter cannot open its store"):
         train("logger.writers.0.tracking_uri=nonsense:store", file="variant.yaml")
+
+
+def test_a_resume_goes_on_after_its_experiment_was_deleted(store, project, stopped_at):
+    stopped_at(25, file="variant.yaml")
+    store.delete_experiment(store.get_experiment_by_name(project.parent.name).experiment_id)
+    assert train("hooks=[Interrupt]", AUTO, file="variant.yaml").status == "finished"
+    (run,) = store.search_runs([store.get_experiment_by_name(f"{project.parent.name} (2)").experiment_id])
+    assert run.info.status == "FINISHED"
+
+
+def test_mlflows_own_variables_choose_the_experiment_and_the_run(store, project, monkeypatch):
+    experiment_id = store.get_experiment_by_name(project.parent.name).experiment_id
+    assigned_id = store.create_run(experiment_id).info.run_id
+    store.log_param(assigned_id, "entry", "main")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.tracking_uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment_id)
+    monkeypatch.setenv("MLFLOW_RUN_ID", assigned_id)
+    for steps in (2, 3):
+        train("logger.writers=[MLflowWriter]", f"train.steps={steps}")
+    runs = {run.data.params["train.steps"]: run.info.run_id for run in runs_in(store, project)}
+    assert runs["2"] == assigned_id != runs["3"]

@@ -6,7 +6,7 @@ import struct
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support import RUN, add_parts, command, rows
+from tests.support import RUN, add_parts, command, rows, write
 
 
 def recorded():
@@ -46,3 +46,31 @@ def test_wandb_gets_the_last_row_and_how_the_run_ended(project, monkeypatch, fai
     history = [one.history.item for one in records if one.HasField("history")]
     sent = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in history[-1]}
     assert (sent["_step"], sent["dev/accuracy"]) == (last["step"], last["accuracy"])
+
+
+def test_wandbs_own_variables_are_obeyed_and_a_run_that_the_script_has_open_is_left_alone(
+    project, monkeypatch
+):
+    variables = {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "PROJECT": "ours",
+        "RUN_GROUP": "g",
+        "NAME": "n",
+    }
+    for name, value in (
+        variables | {f"{kind}_DIR": str(project / kind) for kind in ("CACHE", "CONFIG", "DATA")}
+    ).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    script = """
+        import labrig, wandb
+
+        mine = wandb.init()
+        labrig.load("points.yaml", ["logger.wandb=true", "train.steps=2"]).train()
+        assert wandb.run is mine and mine.step == 0 and "train" not in mine.config
+        mine.log({"after": 1})
+        mine.finish()
+    """
+    command(program=[str(write("script.py", script))])
+    run = next(record.run for record in recorded() if record.HasField("run"))
+    assert (run.project, run.run_group, run.display_name) == ("ours", "g", "n")
