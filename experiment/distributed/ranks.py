@@ -82,8 +82,8 @@ def has_launcher_inside_task(environment: Mapping[str, str], task_count: int) ->
     world_size = int(environment["WORLD_SIZE"])
     if read_task_environment(environment) is None:
         # /proc does not show the task, as in a container. Only a launcher can start more processes than there
-        # are tasks.
-        return "TORCHELASTIC_RUN_ID" in environment or world_size > task_count
+        # are tasks. A group of one is taken to be inherited, since it would hide the other tasks.
+        return world_size > 1 and ("TORCHELASTIC_RUN_ID" in environment or world_size > task_count)
     names = set_inside_task(environment)
     if names & {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}:
         return True

@@ -238,3 +238,9 @@ def test_the_process_of_a_rehearsal_or_a_finder_runs_alone_in_a_slurm_task(monke
     set_variables(monkeypatch, slurm_task(1))
     assert is_launched()
     assert call_in_new_process(is_launched) is False
+
+
+def test_an_inherited_torchrun_of_one_process_gives_way_in_a_container_that_hides_the_task(monkeypatch):
+    inherited = MEETING | {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "pod"}
+    set_variables(monkeypatch, slurm_task(1, TASK_PID=99999999) | inherited)
+    assert (*current_rank(), local_rank()) == (1, 2, 1)
