@@ -1,11 +1,14 @@
 """Writing to standard output and standard error, even if they are closed or their reader has gone."""
 
 import os
+import select
 import sys
 from contextlib import suppress
 from typing import TextIO
 
 from concern.errors import WriteError
+
+BLOCKED_SECONDS = 0.5  # An output that takes nothing for this long counts as blocked.
 
 
 def reopen_closed_stdio() -> None:
@@ -32,6 +35,25 @@ def redirect_to_null(output: TextIO) -> None:
     """
     with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123 - devnull is a string.
         os.dup2(null.fileno(), output.fileno())
+
+
+def blocked_outputs() -> list[TextIO]:
+    """Return those of standard output and standard error that take nothing, as when a pipe is not read."""
+    blocked: list[TextIO] = []
+    for output in filter(None, (sys.__stdout__, sys.__stderr__)):
+        with suppress(OSError, ValueError):  # The output may be closed, and Windows can ask only sockets.
+            if not select.select([], [output], [], BLOCKED_SECONDS)[1]:
+                blocked.append(output)
+    return blocked
+
+
+def drop_blocked_outputs() -> None:
+    """Redirect the blocked outputs to the null device, so that they cannot keep a command from stopping.
+
+    A write that is already waiting goes there too, once a signal has interrupted it.
+    """
+    for output in blocked_outputs():
+        redirect_to_null(output)
 
 
 def print_result(text: str, end: str = "\n") -> None:

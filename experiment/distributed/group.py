@@ -13,7 +13,7 @@ from torch import Tensor
 
 from concern.share import Share
 from concern.tensors import map_tensors
-from experiment.distributed.hangs import Heartbeat
+from experiment.distributed.hangs import HangDetector, Heartbeat
 from experiment.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ class Group:
         channel: A Gloo process group for labrig's collectives, so that they never wait for queued GPU work.
         watchdog: Ends all processes when one of them fails.
         heartbeat: The time of this process's last progress, which is used to detect a hang.
+        hang_detector: Ends a run that hangs.
     """
 
     rank: int = 0
@@ -38,6 +39,11 @@ class Group:
     channel: Any = None
     watchdog: Watchdog | None = None
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    hang_detector: HangDetector | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the state for a copy, without the objects that own threads."""
+        return vars(self) | {"watchdog": None, "hang_detector": None}
 
     @property
     def is_main(self) -> bool:

@@ -1,21 +1,26 @@
 """Detecting that a run hangs, and reporting the stack of each of its processes."""
 
 import logging
+import math
+import os
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
-from experiment.distributed.watchdog import POLL_SECONDS, Watchdog
+from concern.stdio import print_message
+from experiment.distributed import supervision
+from experiment.distributed.watchdog import GRACE_SECONDS, POLL_SECONDS, Watchdog, call_with_timeout
 
 log = logging.getLogger("labrig")
 
 WARNING_SECONDS = 300  # Without `hang_timeout`, a warning is logged after this long.
 ANSWER_SECONDS = 2.0
+SLOWER_FACTOR = 3  # After a signal, a step and a save may take this many times as long as before.
 SHOWN_FRAMES = 20  # A report shows this many of the innermost frames of a stack.
 NO_ANSWER = "does not answer: it is suspended or cut off, or in native code that holds Python's lock"
 
@@ -39,7 +44,8 @@ class HangDetector:
     `torch.distributed` store.
 
     Args:
-        timeout: The seconds without progress after which the run is ended. With None, a hang is only logged.
+        timeout: The seconds without progress after which the run is ended. With None, a hang is only logged,
+            unless a stop signal has come.
     """
 
     def __init__(self, watchdog: Watchdog, heartbeat: Heartbeat, timeout: float | None) -> None:
@@ -57,6 +63,11 @@ class HangDetector:
         self.done = threading.Event()
         self.report_count = 0  # The hangs that any process has reported so far.
         self.reported_beat: float | None = None  # The heartbeat of the last hang, which is reported once.
+        self.answered_at = -math.inf  # When this process last sent its stack for another one's report.
+        self.longest_gap = 0.0  # The longest time between two heartbeats, in seconds.
+        self.seconds_to_save: Callable[[], float] = lambda: 0.0
+        self.supervisor: supervision.Supervisor | None = None
+        self.is_running = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -65,49 +76,94 @@ class HangDetector:
         # makes no such call.
         targets = [self.check_heartbeat, self.answer_requests] if self.store else [self.check_heartbeat]
         threads = [threading.Thread(target=target, daemon=True) for target in targets]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            self.done.set()
+        with ExitStack() as stack:
+            if os.name == "posix":
+                self.supervisor = stack.enter_context(closing(supervision.Supervisor(self.timeout)))
+            self.is_running = True
             for thread in threads:
-                thread.join(ANSWER_SECONDS)
+                thread.start()
+            try:
+                yield
+            finally:
+                self.done.set()
+                for thread in threads:
+                    thread.join(ANSWER_SECONDS)
+
+    @contextmanager
+    def watching_signals(self, seconds_to_save: Callable[[], float]) -> Iterator[None]:
+        """Within the block, end the run if it hangs instead of obeying a stop signal.
+
+        Only the main thread may call this. `seconds_to_save` estimates how long a checkpoint takes.
+        """
+        self.seconds_to_save = seconds_to_save
+        with ExitStack() as stack:
+            if not self.is_running:
+                self.heartbeat.beat()
+                stack.enter_context(self.running())
+            if self.supervisor:
+                stack.enter_context(self.supervisor.receiving_signals())
+            yield
 
     def check_heartbeat(self) -> None:
         """Keep checking the time since the last heartbeat, and report a hang when it exceeds the limit."""
-        limit = self.timeout or WARNING_SECONDS
-        last_check = monotonic()
+        limit = self.timeout or (WARNING_SECONDS if self.size > 1 else math.inf)
+        last_check, last_beat, gap = monotonic(), self.heartbeat.time, 0.0
         while not self.done.wait(POLL_SECONDS):
-            if monotonic() - last_check > limit:  # The whole job was suspended, as by Ctrl-Z or a scheduler.
+            # The whole job was suspended, as by Ctrl-Z or a scheduler.
+            if monotonic() - last_check > min(limit, supervision.SHORT_PATIENCE_SECONDS):
                 self.heartbeat.beat()
+            if self.heartbeat.time != last_beat:
+                last_beat, self.longest_gap = self.heartbeat.time, max(self.longest_gap, gap)
+            gap = monotonic() - last_beat
             # The count is read first, since `answer_requests` marks a hang as reported before it
             # increments the count.
             hang_number = self.report_count + 1
-            if monotonic() - self.heartbeat.time > limit and self.heartbeat.time != self.reported_beat:
-                self.reported_beat = self.heartbeat.time
-                self.report(f"there was no progress for {limit:g} s", hang_number)
+            if heading := self.describe_ignored_signal():
+                self.report(heading, hang_number, is_fatal=True)
+            elif gap > limit and last_beat != self.reported_beat:
+                self.reported_beat = last_beat
+                remark = " (`hang_timeout`)" if self.timeout else "; set `hang_timeout` to end such a run"
+                heading = f"there was no progress for {limit:g} s{remark}"
+                self.report(heading, hang_number, is_fatal=bool(self.timeout))
             last_check = monotonic()
 
-    def report(self, heading: str, hang_number: int) -> None:
-        """Show every process's stack under `heading`, and end all processes if there is a timeout.
+    def describe_ignored_signal(self) -> str | None:
+        """Return the heading of a report if the run has hung for too long after a stop signal, or else None.
+
+        A slow step cannot be told from a hang. So the wait is long, unless the signal is sent again.
+        """
+        if not (self.supervisor and self.supervisor.signal):
+            return None
+        if monotonic() - self.answered_at < 3 * ANSWER_SECONDS:  # Another process may be ending the run.
+            return None
+        if self.supervisor.is_repeated:
+            patience = supervision.SHORT_PATIENCE_SECONDS
+        else:
+            usual_seconds = self.longest_gap + self.seconds_to_save()
+            patience = self.timeout or max(supervision.PATIENCE_SECONDS, SLOWER_FACTOR * usual_seconds)
+        seconds = monotonic() - max(self.heartbeat.time, self.supervisor.signalled_at)
+        if seconds <= patience:
+            return None
+        return f"there was no progress for {seconds:.0f} s after {self.supervisor.signal.name}"
+
+    def report(self, heading: str, hang_number: int, is_fatal: bool) -> None:
+        """Show every process's stack under `heading`, and end all processes if the hang `is_fatal`.
 
         Args:
             hang_number: 1 for the run's first hang, and so on. It is the same in all processes.
         """
         stacks = {self.rank: self.describe_main_thread()}
         if self.store:
-            asking = threading.Thread(target=self.collect_stacks, args=(stacks, hang_number), daemon=True)
-            asking.start()
-            asking.join(2 * ANSWER_SECONDS)
+            call_with_timeout(lambda: self.collect_stacks(stacks, hang_number), 2 * ANSWER_SECONDS)
         if not stacks:  # Another process noticed the hang first, and reports it.
+            self.answered_at = monotonic()
             return
-        listing = "\n".join(describe_stacks(dict(stacks), self.size))
-        if not self.timeout:
-            log.warning(f"{heading}; set `hang_timeout` to end such a run\n{listing}")
-            return
-        print(f"error: {heading} (`hang_timeout`)\n{listing}", file=sys.stderr, flush=True)
-        self.watchdog.end_all(f"{heading} (`hang_timeout`)\n{listing}")
+        text = "\n".join([heading, *describe_stacks(dict(stacks), self.size)])
+        # Nobody may be reading the output, and this thread must go on regardless.
+        if is_fatal:
+            call_with_timeout(lambda: print_message(f"error: {text}"), GRACE_SECONDS)
+            self.watchdog.end_all(text)
+        call_with_timeout(lambda: log.warning(text), GRACE_SECONDS)
 
     def collect_stacks(self, stacks: dict[int, str], hang_number: int) -> None:
         """Ask the other processes for their stacks, and add those that come in time to `stacks`, by rank.
@@ -133,7 +189,7 @@ class HangDetector:
         with suppress(RuntimeError):  # The watchdog reports a lost store.
             while not self.done.wait(POLL_SECONDS):
                 if self.store.check([f"hang/{self.report_count + 1}"]):
-                    self.reported_beat = self.heartbeat.time
+                    self.reported_beat, self.answered_at = self.heartbeat.time, monotonic()
                     self.store.set(f"hang/{self.report_count + 1}/{self.rank}", self.describe_main_thread())
                     self.report_count += 1
 

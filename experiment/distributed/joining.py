@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -43,12 +43,10 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
     heartbeat = Heartbeat()
     if size == 1:
         warn_of_missing_variables()
-        if hang_timeout is None:
-            yield Group(), device
-            return
         watchdog = Watchdog(rank, size, store=None)
-        with HangDetector(watchdog, heartbeat, hang_timeout).running():
-            yield Group(watchdog=watchdog, heartbeat=heartbeat), device
+        detector = HangDetector(watchdog, heartbeat, hang_timeout)
+        with detector.running() if hang_timeout else nullcontext():
+            yield Group(watchdog=watchdog, heartbeat=heartbeat, hang_detector=detector), device
         return
     require_distributed()
     protect_forks()
@@ -62,8 +60,9 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
     channel = dist.new_group(backend="gloo", timeout=MESSAGE_TIMEOUT)
     watchdog = Watchdog(rank, size, store)
     heartbeat.beat()
-    with reserving_rank(), watchdog.running(), HangDetector(watchdog, heartbeat, hang_timeout).running():
-        yield Group(rank, size, channel, watchdog, heartbeat), device
+    detector = HangDetector(watchdog, heartbeat, hang_timeout)
+    with reserving_rank(), watchdog.running(), detector.running():
+        yield Group(rank, size, channel, watchdog, heartbeat, detector), device
     dist.destroy_process_group(channel)
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from concern.errors import InputError, RunError
 from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
+from concern.stdio import drop_blocked_outputs
 from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed import BASE_PORT
 from experiment.distributed.devices import choose_device
@@ -71,6 +72,8 @@ def launch(count: int, port_offset: int | None, start_time: float) -> int:
         signal.signal(number, forward_signal)
     outcome = processes.wait(period=0.05)
     assert outcome
+    if outcome.failures:  # The launcher's own last words must not keep it from ending.
+        drop_blocked_outputs()
     failures = {rank: failure.exitcode for rank, failure in outcome.failures.items()}
     return exit_status(failures, received_signals)
 

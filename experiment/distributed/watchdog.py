@@ -1,8 +1,8 @@
 """Ending every process soon after one fails, even a process that is busy or waits for a GPU."""
 
+import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 
 from concern.errors import InputError, RunError
+from concern.stdio import blocked_outputs, print_message
 from experiment.distributed.ranks import local_rank
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 1.0  # The process that failed gets this long to print its error first.
+RECORD_SECONDS = 30.0  # Recording a failure, in the run folder and the writers, may take this long.
 FOR_EVER = timedelta(days=3650)
 
 
@@ -97,6 +99,8 @@ class Watchdog:
 
         An error in this process is then only a consequence, and is not shown.
         """
+        if self.store is None:
+            return
         time.sleep(3 * POLL_SECONDS if self.rank else POLL_SECONDS)  # The main process gets to post first.
         if self.read_failure():
             self.poller.join()  # The poller finds the failure too, and exits the process.
@@ -152,13 +156,25 @@ class Watchdog:
         """
         try:
             threading.Thread(target=self.say_goodbye, daemon=True).start()
-            if self.before_exit:
-                self.before_exit(cause)
+            if before_exit := self.before_exit:
+                # A thread that is stuck in printing holds the locks that logging needs.
+                seconds = GRACE_SECONDS if blocked_outputs() else RECORD_SECONDS
+                call_with_timeout(lambda: before_exit(cause), seconds)
             time.sleep(GRACE_SECONDS)
             if self.size > 1 and not local_rank():
-                print(f"error: all processes stop, as {cause.splitlines()[0]}", file=sys.stderr, flush=True)
+                message = f"error: all processes stop, as {cause.splitlines()[0]}"
+                call_with_timeout(lambda: print_message(message), POLL_SECONDS)
+            for worker in multiprocessing.active_children():  # One that hangs may not notice this exit.
+                worker.kill()
         finally:
             os._exit(1)
+
+
+def call_with_timeout(function: Callable[[], object], seconds: float) -> None:
+    """Call `function` in a thread, and wait for it for at most `seconds`."""
+    thread = threading.Thread(target=function, daemon=True)
+    thread.start()
+    thread.join(seconds)
 
 
 def describe_failure(rank: int, error: BaseException) -> str:

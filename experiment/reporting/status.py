@@ -74,8 +74,8 @@ class RunStatus:
 
         def record_other_process_failure(cause: str) -> None:
             """Log and record another rank's failure, before the watchdog terminates this process."""
+            self.record_failure(cause.partition("\n")[0])  # This comes first, since logging may be stuck.
             log.error(f"the run failed: {cause}", extra=FILE_ONLY)
-            self.record_failure(cause.partition("\n")[0])
             after()
 
         if watchdog:

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from types import FrameType
@@ -14,6 +14,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from concern.errors import RunError
+from concern.stdio import drop_blocked_outputs
 from data.loading.feeds import DatasetFeed, Feed
 from data.loading.worker_processes import STOP_SIGNALS
 from data.loading.workers import STUCK_SECONDS
@@ -143,27 +144,35 @@ class Stopper:
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """Within the block, a stop signal is noted for the next `check` rather than ending the process."""
-        handlers = {}
-        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
-            handlers = {number: signal.signal(number, self.on_signal) for number in STOP_SIGNALS}
-        try:
-            with self.interrupting_waits() if handlers and hasattr(signal, "SIGURG") else nullcontext():
+        """Within the block, a stop signal is noted for the next `check` rather than ending the process.
+
+        If the run hangs, so that no `check` comes, the group's hang detector ends it.
+        """
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
+                if self.group.hang_detector:
+                    stack.enter_context(self.group.hang_detector.watching_signals(self.seconds_to_save))
+                for number in STOP_SIGNALS:
+                    stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
+                if hasattr(signal, "SIGURG"):
+                    stack.enter_context(self.interrupting_waits())
+            try:
                 yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            finally:
+                if self.signal:  # The command's last lines must not keep it from ending.
+                    drop_blocked_outputs()
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
         """Note the first stop signal. A second Ctrl-C ends the run at once."""
         if self.signal is None:
             self.signalled_at, self.signal = monotonic(), signal.Signals(number)
         elif number == signal.SIGINT and monotonic() - self.signalled_at > REPEAT_SECONDS:
+            self.group.heartbeat.beat()  # The run gets time to clean up.
             raise KeyboardInterrupt
 
     @contextmanager
     def interrupting_waits(self) -> Iterator[None]:
-        """Within the block, let a stop interrupt the main thread if that is stuck waiting for a batch.
+        """Within the block, let a stop interrupt the main thread if that is stuck in loading or printing.
 
         A stop normally takes effect at the next `check`, which a stuck loader would delay forever. Only a
         signal wakes the main thread from every kind of wait, so a background thread sends it SIGURG. That
@@ -175,6 +184,7 @@ class Stopper:
             """In the background thread, send SIGURG to the main thread whenever a stop is overdue."""
             while not done.wait(POLL_SECONDS):
                 if self.overdue_reason(DATA_SECONDS):
+                    drop_blocked_outputs()
                     signal.pthread_kill(main_thread, signal.SIGURG)
 
         handler = signal.signal(signal.SIGURG, self.stop_if_loading)
@@ -214,6 +224,7 @@ class Stopper:
         is_exact = self.group.size == 1 and feed.is_safe_to_interrupt()
         if not (reason := self.overdue_reason(DATA_SECONDS if is_exact else LONG_DATA_SECONDS)):
             return
+        self.group.heartbeat.beat()
         if self.group.size > 1:  # The other processes are in the middle of the step.
             raise RunError(f"stopped by {reason} while no batch came; resume from the last checkpoint")
         if not is_exact:

@@ -14,7 +14,7 @@ from typing import Protocol
 import torch
 
 from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
-from concern.stdio import print_message
+from concern.stdio import drop_blocked_outputs, print_message
 from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed.launcher import process_count
 
@@ -184,6 +184,7 @@ class JobRunner:
         for job in self.running.values():
             if job.process.returncode is None:
                 pass_signal(job.process.pid, number)
+        drop_blocked_outputs()
 
     def run(self, source: JobSource) -> None:
         """Run the source's jobs until it has no more, or until a signal has stopped them."""
