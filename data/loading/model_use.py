@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from concern.tensors import is_dense
+from data.loading.changes.loading_code import is_user_function
 from data.loading.changes.snapshot import search_from
 from data.loading.contents import is_hugging_face_stream, reachable_objects
 from data.loading.hugging_face import is_stage, stages_of
@@ -44,6 +45,12 @@ def path_to_model(*roots: Any) -> str | None:
         if id(value) in layer_ids or (isinstance(value, Tensor) and address_of(value) in addresses):
             return path
     return None
+
+
+def runs_user_code(dataset: Any) -> bool:
+    """Return whether reading a dataset may run a function or a method of the user's."""
+    _, search = search_from(dataset, *stage_arguments(dataset))
+    return any(map(is_user_function, search.functions))
 
 
 def stage_arguments(*roots: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import torch
 
-from data.loading.changes.parts import BUFFER_TYPES, Change
+from data.loading.changes.parts import BUFFER_TYPES, Change, is_shared_memory
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.fetcher import Fetcher
 
@@ -47,6 +47,8 @@ class WorkerCopies:
         change.
         """
         changes = self.made_in_main_process(self.snapshot.changes())
+        if not (changes or thorough) and self.are_large_parts_changing():
+            return True
         if not changes and not (thorough and self.check_large_parts()):
             return False
         self.note_global_changes(changes)
@@ -60,6 +62,27 @@ class WorkerCopies:
         self.batches_since_start = 0
         return True
 
+    def are_large_parts_changing(self) -> bool:
+        """Return whether a large array or list has changed within an epoch, and if so give up on workers.
+
+        Comparing those is slow, so it is done only after 1, 2, 4, 8… batches. That finds a change that is
+        made at every step, as to a memory bank or a target network, before any batch has missed it.
+        """
+        if self.fetcher.split != "train" or self.batches_since_start.bit_count() != 1:
+            return False
+        # The workers themselves may be filling a cache in shared memory.
+        changes = [
+            each for each in self.snapshot.changes_in_large_parts() if not is_shared_memory(each.owner)
+        ]
+        if changes:
+            self.give_up(f"{changes[0].path} is large and was changed in place", "assign a changed copy")
+        return bool(changes)
+
+    def give_up(self, reason: str, fix: str) -> None:
+        """Make the main process load all further batches, and say why and how to keep the workers."""
+        self.can_be_renewed = False
+        self.warn_once("no workers", f"{reason}, so loading goes on without workers; {fix}")
+
     def note_global_changes(self, changes: list[Change]) -> None:
         """Warn and give up on loader workers, if a class or module variable changed and they are not forked.
 
@@ -68,12 +91,13 @@ class WorkerCopies:
         """
         for change in changes:
             if change.kind == "global" and not self.is_forked:
-                self.can_be_renewed = False
-                self.warn_once(
-                    "global",
-                    f"{change.path} changed, but only forked workers see a class's or a module's variable, "
-                    "so loading goes on without workers; keep the value in the dataset itself",
-                )
+                self.give_up_for_variable(change.path)
+
+    def give_up_for_variable(self, path: str) -> None:
+        self.give_up(
+            f"{path} changed, but only forked workers see a class's or a module's variable",
+            "keep the value in the dataset itself",
+        )
 
     def check_large_parts(self) -> bool:
         """Return whether a large array or list in the dataset has changed since the workers copied it.
@@ -108,22 +132,20 @@ class WorkerCopies:
         ]
 
     def record_batch(self, changed_paths: list[str], progress_paths: list[str]) -> None:
-        """Count a batch from a worker, and warn if loading it advanced some state in the worker's dataset.
+        """Count a batch from a worker, and give up on workers if loading it advanced some state in one.
 
         Args:
             changed_paths: The attributes, such as `Crops.cache`, that loading changed in the worker's copy.
             progress_paths: Those of `changed_paths` that are counters, random generators or a `state_dict`.
-                They make the results depend on the number of workers.
+                Each worker would repeat the others' values of them.
         """
         if not self.batches_since_start:  # In a later batch, the main process may have been the writer.
             self.paths_written_by_workers.update(changed_paths)
         self.batches_since_start += 1
         if progress_paths:
-            self.warn_once(
-                "progress",
-                f"{progress_paths[-1]} changes as samples are loaded, but only in each worker's copy, so "
-                "`num_workers` or a resume may change the result; draw from the global generators, "
-                "or use `num_workers: 0`",
+            self.give_up(
+                f"{progress_paths[-1]} changes as samples are loaded, but only in each worker's copy",
+                "to keep them, draw from the global generators, which labrig seeds, and count nothing",
             )
 
     def warn_once(self, topic: str, message: str) -> None:

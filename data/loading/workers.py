@@ -13,7 +13,7 @@ import torch
 
 from concern.errors import InputError, TooLittleMemory
 from concern.tensors import bytes_in
-from data.loading.changes.snapshot import DatasetSnapshot
+from data.loading.changes.snapshot import DatasetSnapshot, variable_digests
 from data.loading.fetcher import Fetcher, one_thread
 from data.loading.sampler import BatchRequest
 from data.loading.worker_copies import WorkerCopies
@@ -39,6 +39,7 @@ class FetchedBatch(NamedTuple):
     batch: Any  # This is an InputError if loading raised one.
     changed_paths: list[str]  # The dataset's attributes that loading changed, if the worker checked.
     progress_paths: list[str]  # Those of them that are counters, random generators or a `state_dict`.
+    stale_variable: str | None = None  # A variable whose value the worker's own import did not give it.
 
 
 class Workers:
@@ -78,9 +79,7 @@ class Workers:
             if self.loader is not None and self.copies.are_stale(thorough=starts_epoch):
                 self.stop(RESTART_SECONDS)
             if not self.copies.can_be_renewed:
-                with one_thread():
-                    batch = self.fetcher(request)
-                yield request, batch
+                yield request, self.fetch_in_process(request)
                 continue
             try:
                 if self.answers is None:
@@ -100,15 +99,27 @@ class Workers:
             if isinstance(answer.batch, InputError):
                 raise answer.batch
             self.copies.record_batch(answer.changed_paths, answer.progress_paths)
+            if answer.stale_variable:
+                self.copies.give_up_for_variable(answer.stale_variable)
+            if not self.copies.can_be_renewed:  # The dataset here must go through this batch too.
+                self.stop(RESTART_SECONDS)
+                answer = answer._replace(batch=self.fetch_in_process(request))
             starts_epoch = request.last
             yield request, answer.batch
+
+    def fetch_in_process(self, request: BatchRequest) -> Any:
+        with one_thread():
+            return self.fetcher(request)
 
     def start_fetching(self, requests: Iterator[BatchRequest]) -> Iterator[FetchedBatch]:
         """Send the requests to the workers, starting them if need be, and return an iterator of results."""
         self.sampler.requests = requests
         if self.loader is not None:
             return self.loader.start_pass()
-        dataset = BatchDataset(self.fetcher, batches_in_flight=self.count * PREFETCHED_BATCHES + 1)
+        variables = (
+            {} if self.copies.is_forked else variable_digests(self.fetcher.dataset, self.fetcher.collate)
+        )
+        dataset = BatchDataset(self.fetcher, self.count * PREFETCHED_BATCHES + 1, variables)
         self.loader = WorkerLoader(dataset, self.count, self.start_method, self.pin, self.sampler)
         answers = self.loader.start_pass()
         self.copies.take_snapshot()
@@ -156,24 +167,30 @@ class RequestSampler:
 class BatchDataset(torch.utils.data.Dataset[Any]):
     """The dataset that torch's workers see: its index is a BatchRequest, and its item is a whole batch.
 
-    `batches_in_flight` is how many batches may be in shared memory at once.
+    `batches_in_flight` is how many batches may be in shared memory at once. `variables` has the main
+    process's `variable_digests`, which a worker that is not forked must match.
     """
 
-    def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
+    def __init__(self, fetcher: Fetcher, batches_in_flight: int, variables: dict[str, int]) -> None:
         """Wrap `fetcher` for torch's workers. `batches_in_flight` batches may be in shared memory at once."""
         self.fetcher = fetcher
         self.batches_in_flight = batches_in_flight
+        self.variables = variables
         self.free_bytes = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
         self.batch_count = 0
 
     def __getitem__(self, request: BatchRequest) -> FetchedBatch:
         """Load a batch in a worker, and report which attributes of the dataset the loading changed.
 
-        The main process uses the report to warn about state that advances only in a worker's copy of the
+        The main process uses the report to find state that advances only in a worker's copy of the
         dataset. An InputError is returned instead of the batch, for the main process to raise.
         """
         fetcher = self.fetcher
         self.batch_count += 1
+        if self.variables and self.batch_count == 1:
+            for path, value in variable_digests(fetcher.dataset, fetcher.collate).items():
+                if self.variables.get(path, value) != value:
+                    return FetchedBatch(None, [], [], path)
         try:
             if request.position.epoch != fetcher.epochs.epoch:
                 fetcher.epochs.set(request.position.epoch)

@@ -1,6 +1,7 @@
 """Workers see what a hook changes in the class variables and module variables that a dataset reads."""
 
 import enum
+import importlib
 import pickle
 import sys
 from functools import partial
@@ -108,6 +109,53 @@ def test_the_batch_after_a_change_of_a_variable_has_the_new_value(change, start_
 
     assert run(Reader(), 1, hook, steps=2, shuffle=False, start_method=start_method) == [[0, 1], [12, 13]]
     assert ["without workers" in text for text in warnings(caplog)] == [True] * (start_method == "spawn")
+
+
+def by_import(index):
+    import settings_of_user
+
+    return index + settings_of_user.OFFSET
+
+
+def by_import_from(index):
+    from settings_of_user import OFFSET
+
+    return index + OFFSET
+
+
+def by_computed_name(index):
+    return index + getattr(importlib.import_module("settings_of_user"), "offset".upper())
+
+
+def by_new_name(index):
+    return index + vars(sys.modules["settings_of_user"]).get("EXTRA", 0)
+
+
+class Through(Numbers):
+    def __init__(self, function):
+        self.function = function
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+@pytest.mark.parametrize("function", [by_import, by_import_from, by_computed_name, by_new_name])
+def test_a_variable_is_followed_through_an_import_and_a_computed_name(function, tmp_path, monkeypatch):
+    def hook(dataset, step):
+        vars(importlib.import_module("settings_of_user")).update(OFFSET=10, EXTRA=10)
+
+    (tmp_path / "settings_of_user.py").write_text("OFFSET = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    sys.modules.pop("settings_of_user", None)
+    if function is not by_import:  # That one is imported first by the worker, and only later by the hook.
+        importlib.import_module("settings_of_user")
+    assert run(Through(function), 1, hook, steps=2, shuffle=False) == [[0, 1], [12, 13]]
+
+
+def test_a_variable_that_was_set_before_a_spawned_worker_started_holds(monkeypatch):
+    AMOUNTS[0] = WEIGHTS[0] = Reader.offsets[0] = 0
+    monkeypatch.setattr(Config, "offset", 10)
+    assert run(Reader(), 1, steps=2, shuffle=False, start_method="spawn") == [[10, 11], [12, 13]]
 
 
 class Side(enum.Flag):

@@ -215,6 +215,27 @@ def test_a_long_stream_that_divides_only_some_of_its_samples_stops_in_its_first_
         read(loader(with_undivided_tail(400), size=8), 52)
 
 
+def with_shared_middle(size, middle):
+    def make(part, parts):
+        return chain(range(part, size, parts), middle(parts), range(1000 + part, 1000 + size, parts))
+
+    return Made(make)
+
+
+def test_a_stream_that_repeats_samples_in_the_middle_of_its_parts_is_read_whole_or_stops():
+    def undivided(parts):
+        return range(500, 516)
+
+    assert len(set(flat(read(loader(with_shared_middle(16, undivided), size=4), 12)[0]))) == 48
+    with pytest.raises(labrig.InputError, match=r"has 618 samples, but its 2 parts give 634.*`split_stream"):
+        read(loader(with_shared_middle(301, undivided), size=20), 34)
+
+
+def test_parts_that_share_samples_which_the_data_has_twice_stay_split():
+    twice = with_shared_middle(16, lambda parts: [*range(500, 516)] * (2 // parts))
+    assert split_of(loader(twice, size=4)).workers == 2
+
+
 def test_parts_that_end_with_the_same_padding_stay_split():
     padded = Made(lambda part, parts: [*range(1 + part, 13, parts), 0, 0])
     assert split_of(loader(padded)).workers == 2

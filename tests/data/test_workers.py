@@ -175,6 +175,11 @@ def test_a_large_array_that_changes_in_place_is_told(caplog):
     assert warnings(caplog)[0].startswith("Layered.array is large and was changed in place")
 
 
+def test_a_large_array_that_changes_at_every_step_is_never_stale():
+    alone, helped = (run(Layered(labels=1 << 18), workers, CHANGES["array"]) for workers in (0, 2))
+    assert alone == helped
+
+
 def test_a_label_that_changes_deep_in_a_long_list_is_told(caplog):
     dataset = Numbers()
     dataset.labels = [{"label": 0} for _ in range(500)]
@@ -247,6 +252,17 @@ HABITS = {
 def test_progress_inside_a_worker_is_told_once(path, caplog):
     run(Busy(HABITS[path]), 2, steps=2)
     assert [one.split()[0] for one in warnings(caplog)] == [path]
+
+
+def test_workers_do_not_repeat_the_draws_of_the_datasets_own_generator():
+    class Noisy(Numbers):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __getitem__(self, index):
+            return self.rng.random()
+
+    assert run(Noisy(), 2, steps=4) == run(Noisy(), 0, steps=4)
 
 
 def test_a_state_that_changes_inside_a_worker_is_told(caplog):

@@ -1,4 +1,5 @@
 import json
+from itertools import islice
 
 import pytest
 import torch
@@ -185,3 +186,57 @@ def test_a_stream_that_cannot_be_split_has_the_same_order_in_a_worker(datasets):
             for count in (0, 2)
         )
         assert [one["id"].tolist() for one in alone] == [one["id"].tolist() for one in in_worker]
+
+
+class Around(torch.utils.data.IterableDataset):
+    """The rows that `choose` takes from a Hugging Face stream, given a worker's id and their number."""
+
+    def __init__(self, rows, choose):
+        self.rows, self.choose = rows, choose
+
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        return iter(self.choose(self.rows, *((info.id, info.num_workers) if info else (0, 1))))
+
+
+def is_own_row(row, place):
+    info = torch.utils.data.get_worker_info()
+    return not info or place % info.num_workers == info.id
+
+
+def strided(rows, part, parts):
+    return islice(rows, part, None, parts)
+
+
+DIVIDED_AGAIN = {
+    "islice": lambda rows: Around(rows(), strided),
+    "remainder": lambda rows: Around(
+        rows(), lambda rows, *_: (x for i, x in enumerate(rows) if is_own_row(x, i))
+    ),
+    "filter": lambda rows: rows().filter(is_own_row, with_indices=True),
+    "made in the worker": lambda rows: Around(None, lambda _, *part: strided(rows(), *part)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"), [*((kind, None) for kind in DIVIDED_AGAIN), ("islice", "by_worker")]
+)
+def test_a_stream_whose_rows_the_user_divides_among_workers_too_gives_each_row_once(datasets, kind, setting):
+    dataset = DIVIDED_AGAIN[kind](lambda: stream(datasets))
+    loader = DataLoader(dataset=dataset, batch_size=3, num_workers=2, collect_fn=ids, split_stream=setting)
+    batches, checkpoints = read(loader, 6)
+    assert batches[:2] == [[0, 2, 4], [1, 3, 5]] and sorted(flat(batches)) == list(range(18))
+    assert read(loader, 6, checkpoints[1])[0] == batches[2:]
+
+
+def test_a_limit_holds_for_the_whole_stream_and_not_for_each_worker(datasets):
+    def epoch(choose):
+        loader = DataLoader(
+            dataset=Around(stream(datasets), choose), batch_size=2, num_workers=2, collect_fn=ids
+        )
+        batches, checkpoints = read(loader, 2)
+        assert checkpoints[-1][1].epoch == 1
+        return flat(batches)
+
+    assert epoch(lambda rows, part, parts: islice(rows, 4)) == [0, 1, 2, 3]
+    assert epoch(lambda rows, part, parts: islice(rows, 4 // parts)) == [0, 1, 6, 7]

@@ -1,9 +1,10 @@
 """Finding the methods that may run while a sample is loaded, and the names that occur in their code."""
 
+import dis
 import inspect
 from collections.abc import Iterable
 from functools import lru_cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from concern.attributes import nested_code
@@ -14,6 +15,9 @@ LOADING_METHODS = (
     *("__getitem__", "__getitems__", "__iter__", "__next__", "__call__"),
     *("draw_sample", "set_epoch"),
 )
+# Code with one of these names may reach a module, or a variable, by a name that it computes.
+MODULE_LOOKUPS = frozenset({"import_module", "__import__", "modules"})
+VARIABLE_LOOKUPS = frozenset({"getattr", "attrgetter", "vars", "__dict__", "globals"})
 
 
 @lru_cache(256)
@@ -60,6 +64,21 @@ def function_behind(member: Any) -> FunctionType | None:
     if isinstance(member, FunctionType):
         member = inspect.unwrap(member)
     return member if isinstance(member, FunctionType) else None
+
+
+@lru_cache(4096)
+def imports_in(code: CodeType) -> set[str]:
+    """Return the parts of the dotted name of each module that a function's code may import or look up.
+
+    Those are the names in its `import` statements, and its strings if it names `import_module` or the like.
+    """
+    names: list[str] = []
+    for part in nested_code(code):
+        steps = dis.get_instructions(part)
+        names += [step.argval for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM")]
+        if not MODULE_LOOKUPS.isdisjoint(part.co_names):
+            names += [constant for constant in part.co_consts if isinstance(constant, str)]
+    return {word for name in names for word in name.split(".")}
 
 
 def names_in(function: FunctionType) -> list[str]:

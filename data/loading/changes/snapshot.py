@@ -5,7 +5,16 @@ from functools import partial
 from typing import Any
 
 from concern.attributes import PathAndValue, walk_objects
-from data.loading.changes.parts import PART_COST, QUICK_BUDGET, Change, Part, object_parts, state_part
+from concern.digests import digest
+from data.loading.changes.parts import (
+    PART_COST,
+    QUICK_BUDGET,
+    Change,
+    Part,
+    cost_to_digest,
+    object_parts,
+    state_part,
+)
 from data.loading.changes.transformers_parts import (
     is_rust_tokenizer,
     is_transformers_tokenizer,
@@ -86,6 +95,19 @@ def search_from(*roots: Any) -> tuple[list[PathAndValue], VariableSearch]:
     visited = {id(value) for _, value in objects}
     values = [value for _, value in objects if not is_hugging_face_stream(value)]
     return objects, VariableSearch(values, walk=partial(unvisited_objects, visited))
+
+
+def variable_digests(dataset: Any, collate: Any) -> dict[str, int]:
+    """Return a checksum of each small class or module variable of the user's that loading may read.
+
+    A worker that is not forked has these only as importing gives them, and compares them with these.
+    """
+    _, search = search_from(dataset, collate)
+    return {
+        path: digest(value, thorough=True)
+        for path, value in search.variables.items()
+        if cost_to_digest(value) < QUICK_BUDGET
+    }
 
 
 def parts_of(path: str, value: Any) -> Iterable[Part]:

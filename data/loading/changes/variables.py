@@ -1,6 +1,7 @@
 """Finding the class variables and module globals that a dataset reads, to check them for changes."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -11,7 +12,9 @@ from concern.attributes import FEW_ITEMS, PathAndValue, global_names, is_dunder,
 from concern.code_origin import is_user_class, is_user_file, is_user_module
 from concern.snapshots import is_constant, is_unmanaged_generator
 from data.loading.changes.loading_code import (
+    VARIABLE_LOOKUPS,
     function_behind,
+    imports_in,
     is_user_function,
     loading_methods,
     methods_named,
@@ -49,6 +52,9 @@ class VariableSearch:
         self.used_names: dict[str, None] = {}
         self.globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
         self.unvisited: list[PathAndValue] = []
+        self.variables: dict[str, Any] = {}  # These are the user's variables that hold data, by path.
+        self.imported_names: set[str] = set()  # These are the modules that are imported inside functions.
+        self.computes_names = False  # If this is set, any variable of the modules may be read.
         for value in objects:
             self.add_class(type(value))
             self.add_object(value)
@@ -77,6 +83,10 @@ class VariableSearch:
                     yield Part(cls.__name__, "global", None, partial(read_variables, variables, names))
         for namespace, names in self.globals.values():
             yield from module_parts(namespace, names)
+        if self.computes_names:  # A new variable may replace the default of a `getattr`.
+            yield from (Part(module.__name__, "global", None, vars(module).copy) for module in self.modules)
+        if self.imported_names:  # A worker imports its own copy of a module that is not imported yet.
+            yield Part("sys.modules", "global", None, ImportedModules(self.imported_names))
 
     def add_object(self, value: Any) -> None:
         """Extend the search for variables that a dataset reads to the code that this object refers to.
@@ -120,6 +130,18 @@ class VariableSearch:
         self.used_names |= {name: None for name in names_in(function) if not is_dunder(name)}
         for name in global_names(function):
             self.add_global(function.__globals__, name)
+        if is_user_function(function):
+            self.add_lookups(function)
+
+    def add_lookups(self, function: FunctionType) -> None:
+        """Extend the search to the modules that a user's function imports, or reads by computed names."""
+        names = names_in(function)
+        self.computes_names |= not VARIABLE_LOOKUPS.isdisjoint(names)
+        if "globals" in names or {"modules", "__name__"} <= {*names}:
+            self.add_class_or_module(sys.modules.get(function.__module__))
+        if new_names := imports_in(function.__code__) - self.imported_names:
+            self.imported_names |= new_names
+            self.modules |= dict.fromkeys(ImportedModules(new_names)().values())
 
     def add_global(self, namespace: dict[str, Any], name: str) -> None:
         """Record that loading may read the global `name` of a module, so that it is checked for changes.
@@ -140,6 +162,8 @@ class VariableSearch:
         """Queue the value of a class variable or a global, to be searched for objects that may change."""
         if isinstance(value, staticmethod | classmethod):
             value = value.__func__
+        if is_data(value):
+            self.variables[path] = value
         if isinstance(value, type | ModuleType):
             self.add_class_or_module(value)
         elif isinstance(value, FunctionType):
@@ -164,8 +188,29 @@ class VariableSearch:
             for method in filter(is_user_function, methods_named(cls, names)):
                 self.add_function(method)
         for module in list(self.modules):
-            for name in [name for name in self.used_names if name in vars(module)]:
-                self.add_global(vars(module), name)
+            for name in list(vars(module)):
+                if name in self.used_names or (self.computes_names and not is_dunder(name)):
+                    self.add_global(vars(module), name)
+
+
+class ImportedModules:
+    """A function that returns the user's imported modules whose names end in one of `names`, by name."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+        self.module_count = 0
+        self.modules: dict[str, ModuleType] = {}
+
+    def __call__(self) -> dict[str, ModuleType]:
+        """Return the modules. This runs for each batch, so it searches only after an import."""
+        if len(sys.modules) != self.module_count:
+            self.module_count = len(sys.modules)
+            self.modules = {
+                name: module
+                for name, module in sys.modules.copy().items()
+                if name.rpartition(".")[2] in self.names and is_user_module(module)
+            }
+        return self.modules
 
 
 def is_user_namespace(namespace: Mapping[str, Any]) -> bool:

@@ -12,9 +12,10 @@ from concern.errors import InputError
 from data.dataset_interface import length_if_known
 from data.loading.contents import is_hugging_face_stream, iterators_in
 from data.loading.feeds import DatasetFeed, Feed, Peers, Resumed
-from data.loading.model_use import path_to_model
+from data.loading.model_use import path_to_model, runs_user_code
 from data.loading.sampler import Position
 from data.loading.streams.dry_run import DryRun
+from data.loading.streams.excess import ExcessCheck
 from data.loading.streams.feed import StreamFeed
 from data.loading.streams.overlap import FullOverlapCheck, OverlapCheck, undivided_stream_error
 from data.loading.streams.reader import StreamReader
@@ -134,7 +135,9 @@ class StreamFeedFactory:
         if split is None and self.by_rank:
             split = Split(1, self.processes, by_rank=True)
         if split:
-            return self.split_feed(split._replace(shares_opening_seed=self.is_split_by_declaration))
+            return self.split_feed(
+                split._replace(shares_opening_seed=self.is_split_by_declaration or split.hides_part)
+            )
         if training and self.must_compare_processes:
             # The feed also compares the ranks, but only at the first validation. This fails before training.
             self.require_same_in_all_processes(
@@ -222,7 +225,10 @@ class StreamFeedFactory:
         check = None
         if not is_trusted:
             local_batch_size = max(self.reader.batch_size // self.processes, 1)
-            check = FullOverlapCheck(self.reader.name, self.peers, local_batch_size, split.is_assumed_endless)
+            excess = ExcessCheck(DryRun(self.reader, self.start_method, 0), self.peers)
+            check = FullOverlapCheck(
+                self.reader.name, self.peers, local_batch_size, split.is_assumed_endless, excess
+            )
         return SplitFeed(self.reader, self.start_method, self.pin, split, self.peers, check)
 
     def feeds_to_try(self, epoch: int) -> Iterator[DatasetFeed]:
@@ -268,7 +274,22 @@ class StreamFeedFactory:
             self.require_same_in_all_processes(dry_run.first_samples(part))
         if limit.parts > 1 and self.must_observe_workers:
             return self.observe_division(dry_run)
-        return self.split_within(limit)
+        split = self.split_within(limit)
+        if split and holds_hugging_face_stream(dataset) and runs_user_code(dataset):
+            return self.observe_second_division(split, dry_run)
+        return split
+
+    def observe_second_division(self, split: Split, dry_run: DryRun) -> Split:
+        """Return `split`, hidden from a Hugging Face stream if the user's code divides that stream's rows.
+
+        Both would otherwise take a part, and most rows would be lost. All ranks must call this.
+        """
+        use = dry_run.use_of_worker_count(worker_id=0)
+        hidden = replace(dry_run, hides_part=True)
+        divides = use.is_used and hidden.first_samples((0, 2)) != hidden.first_samples((1, 2))
+        if not any(self.peers.all_gather(divides)):
+            return split
+        return split._replace(hides_part=True, shares_opening_seed=True)
 
     def split_within(self, limit: PartLimit) -> Split | None:
         """Return how to shard the dataset among as many workers as `limit` allows, or None for one shard."""
@@ -288,10 +309,13 @@ class StreamFeedFactory:
         if any(self.peers.all_gather(are_alike)):
             return self.split_within(NOT_SPLITTABLE)
         split = self.split_within(NO_LIMIT)
-        if split is None or self.by_rank:
-            return split
+        if split is None:
+            return None
         uses = self.peers.all_gather(use)
-        if all(use.is_used for use in uses):
+        split = split._replace(hides_part=all(use.is_used for use in uses))
+        if self.by_rank:
+            return split
+        if all(use.is_used or use.is_used_by_library for use in uses):
             return split._replace(shares_opening_seed=any(use.is_after_draws for use in uses))
         if length_if_known(self.reader.dataset) is not None:
             raise undivided_stream_error(self.reader.name)

@@ -30,6 +30,7 @@ class DryRun:
     reader: StreamReader
     start_method: str
     epoch: int
+    hides_part: bool = False  # See `Split.hides_part`.
 
     def asks_for_worker_info(self, stream: Any) -> bool:
         """Return whether an iterable dataset calls `get_worker_info` while it produces its first batch.
@@ -68,6 +69,11 @@ class DryRun:
             loader.stop(STUCK_SECONDS)
         return use
 
+    def count_samples(self, limit: int) -> int | None:
+        """Return how many samples the whole dataset gives, up to about `limit`, or None if it fails."""
+        answers = self.read_batches(self.reader.dataset, limit, part=None, detects_worker_info=False)
+        return None if answers is None else sum(size for size, _ in answers)
+
     def read(self, stream: Any, part: tuple[int, int] | None, detects_worker_info: bool) -> list[int] | None:
         """Read an iterable dataset's first batch in a throwaway worker, and return its samples' checksums.
 
@@ -77,6 +83,13 @@ class DryRun:
             part: The `(id, num_workers)` for `get_worker_info` to report, or None to read the dataset whole.
             detects_worker_info: Raise AskedForWorkerInfo if the dataset calls `get_worker_info`.
         """
+        answers = self.read_batches(stream, self.reader.batch_size, part, detects_worker_info)
+        return None if answers is None else [digest for _, digests in answers for digest in digests]
+
+    def read_batches(
+        self, stream: Any, samples: int, part: tuple[int, int] | None, detects_worker_info: bool
+    ) -> list[tuple[int, list[int]]] | None:
+        """Read `samples` samples as `read` does, and return each batch's size and checksums, or None."""
         if iterators_in(stream):  # A forked worker would move an open file's offset for its parent too.
             return None
         reader = replace(
@@ -84,17 +97,21 @@ class DryRun:
             dataset=stream,
             collate=len,  # Only the samples are compared, so the real collate function is skipped.
             drop_last=False,
-            max_samples=self.reader.batch_size,
+            max_samples=samples,
             is_part=True,
         )
         dataset = StreamPart(
-            reader, Position(self.epoch), None, part=part, detects_worker_info=detects_worker_info
+            reader,
+            Position(self.epoch),
+            None,
+            part=part,
+            detects_worker_info=detects_worker_info,
+            hides_part=self.hides_part,
         )
         try:
             with closing(StreamWorker(dataset, self.start_method, pin=False)) as worker:
-                answer = next(worker.next_epoch(), None)
+                return [(answer.batch.total, answer.digests) for answer in worker.next_epoch()]
         except Exception as error:
             # The stream may work only in the main process. If it is broken, the real reading will say so.
             log.debug(f"a worker could not read {reader.name}: {error}")
             return None
-        return answer.digests if answer else []

@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 from concern.errors import InputError
 from data.loading.feeds import Peers
+from data.loading.streams.excess import ExcessCheck
 from data.loading.streams.reader import COMPARED_SAMPLES
 from data.loading.streams.worker import WorkerBatch
 
@@ -76,11 +77,14 @@ class FullOverlapCheck(OverlapCheck):
     Args:
         batch_size: The size of a worker's batches.
         must_be_endless: Whether the dataset was split on the assumption that it never ends.
+        excess: Checks the rest of the shards.
     """
 
     compared_samples = COMPARED_SAMPLES
 
-    def __init__(self, name: str, peers: Peers, batch_size: int, must_be_endless: bool) -> None:
+    def __init__(
+        self, name: str, peers: Peers, batch_size: int, must_be_endless: bool, excess: ExcessCheck
+    ) -> None:
         """Prepare to compare how the workers' shards of the iterable dataset `name` begin and end.
 
         `peers` is the process group, and `batch_size` is one worker's. With `must_be_endless`, it is an error
@@ -89,6 +93,7 @@ class FullOverlapCheck(OverlapCheck):
         super().__init__(name, peers)
         self.batches_ahead = min(COMPARED_SAMPLES // batch_size + 1, MAX_BATCHES_AHEAD)
         self.must_be_endless = must_be_endless
+        self.excess = excess
         self.endings: dict[int, list[int]] = {}  # the checksums of each finished worker's last samples
         self.has_compared_endings = False
 
@@ -102,6 +107,8 @@ class FullOverlapCheck(OverlapCheck):
         """
         self.endings = {}
         worker_batches = self.recording_endings(worker_batches)
+        if not self.excess.is_done:
+            worker_batches = self.excess.recording(worker_batches)
         if self.has_compared_beginnings:
             return worker_batches
         worker_batches = super().start_epoch(worker_batches, worker_count)
@@ -122,7 +129,7 @@ class FullOverlapCheck(OverlapCheck):
             yield worker, worker_batch
 
     def end_epoch(self) -> None:
-        """Raise an InputError if all workers' shards ended with the same sample, or were assumed endless.
+        """Raise an InputError if all workers' shards end alike, exceed the whole, or were assumed endless.
 
         The endings are compared in one epoch only, since sooner or later they could be equal by chance.
         """
@@ -139,6 +146,11 @@ class FullOverlapCheck(OverlapCheck):
         last_samples = {ending[-1] for ending in endings}
         if are_samples_distinct and len(last_samples) == 1:
             raise self.overlap_error("end")
+        if clause := self.excess.excess():
+            raise PartsOverlap(
+                f"{self.name} {clause}, so it repeats samples or limits each worker separately. If that is "
+                "meant, set `split_stream: by_worker`; otherwise start a run with `split_stream: false`"
+            )
 
 
 def undivided_stream_error(name: str) -> InputError:

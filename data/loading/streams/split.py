@@ -25,6 +25,9 @@ class Split(NamedTuple):
     # that shuffles its files and then takes a slice of them needs that, or the slices would overlap.
     shares_opening_seed: bool = False
     is_assumed_endless: bool = False  # whether the split is only right if the dataset never ends
+    # If this is set, the dataset's own code divides the samples. A Hugging Face stream inside it must then
+    # give all its rows to every worker, and not take a part of its own as well.
+    hides_part: bool = False
 
     def part(self, worker: int, rank: int) -> tuple[int, int]:
         """Return the `(id, num_workers)` that `get_worker_info` should report in this worker of this rank.

@@ -74,7 +74,10 @@ class SplitFeed(WorkerFeed):
         reader = replace(self.reader, batch_size=batch_size, drop_last=False, seeds=seeds, is_part=True)
         if self.split.shares_opening_seed:
             reader.opening_seeds = self.reader.seeds
-        return self.start_worker(StreamPart(reader, start, state, part=self.split.part(worker, rank)))
+        part = self.split.part(worker, rank)
+        return self.start_worker(
+            StreamPart(reader, start, state, part=part, hides_part=self.split.hides_part)
+        )
 
     def batches_round_robin(self, workers: list[int], first: int) -> Iterator[tuple[int, WorkerBatch]]:
         """Start the next epoch in these workers, and return their `(worker, batch)` pairs round-robin.

@@ -19,7 +19,13 @@ from data.loading.hugging_face import unshare_epochs
 from data.loading.sampler import Position, Share
 from data.loading.streams.feed import StreamFeed, as_batch
 from data.loading.streams.reader import StreamReader, thorough_digests
-from data.loading.streams.worker_info import AskedForWorkerInfo, detect_worker_info_calls, set_worker_info
+from data.loading.streams.worker_info import (
+    AskedForWorkerInfo,
+    answer_hugging_face,
+    detect_worker_info_calls,
+    no_worker_info,
+    set_worker_info,
+)
 from data.loading.worker_processes import WorkerLoader
 from data.loading.workers import CLOSING_SECONDS, STUCK_SECONDS
 
@@ -27,6 +33,8 @@ log = logging.getLogger("labrig")
 
 # A worker stores fewer digests than the main process, because it must take them for every batch.
 COMPARED_SAMPLES = 8
+# Up to this position it takes them of whole batches, so that `ExcessCheck` misses no repetition there.
+FULLY_COMPARED_UNTIL = Position(0, 4096)
 
 
 class WorkerBatch(NamedTuple):
@@ -49,6 +57,7 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
     share: Share = Share()  # which rank's part of each batch to collate
     part: tuple[int, int] | None = None  # the worker's `(id, num_workers)`, or None for the whole stream
     detects_worker_info: bool = False  # whether `get_worker_info` raises AskedForWorkerInfo
+    hides_part: bool = False  # whether Hugging Face's streams are kept from seeing `part`
     feed: StreamFeed | None = None  # The worker makes this on its first pass.
 
     def __iter__(self) -> Iterator[tuple[Any, bytes]]:
@@ -77,10 +86,11 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
         last_samples: deque[Any] = deque(maxlen=COMPARED_SAMPLES if self.part else 0)
         for batch, is_last in feed.read_epoch(start, self.share, feed.open_for_training):
             last_samples.extend(batch.samples)
+            is_early = self.part and batch.position < FULLY_COMPARED_UNTIL
             is_leftover = self.part and len(batch.samples) < self.reader.batch_size
             yield WorkerBatch(
                 as_batch(batch, is_last, self.share),
-                feed.state_at(feed.snapshot(), COMPARED_SAMPLES),
+                feed.state_at(feed.snapshot(), self.reader.batch_size if is_early else COMPARED_SAMPLES),
                 batch.samples if is_leftover else [],
                 thorough_digests(batch) if batch.position == start else [],
                 [digest(sample, thorough=True) for sample in last_samples] if is_last else [],
@@ -90,6 +100,8 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
         """Set up `get_worker_info` and any resumed state in this worker, and return a reader of batches."""
         unshare_epochs(self.reader.dataset)
         set_worker_info(self.reader, self.part)
+        if self.hides_part:
+            answer_hugging_face(no_worker_info)
         feed = StreamFeed(detect_worker_info_calls(self.reader) if self.detects_worker_info else self.reader)
         if self.state is not None:
             feed.load_state_dict(self.state)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,7 +18,7 @@ from concern.seeding import generator_states, seed_globals
 from data.loading.contents import outermost_with_method
 from data.loading.fetcher import reduce_with_users_files
 from data.loading.streams.reader import StreamReader
-from data.loading.streams.worker_info import set_worker_info
+from data.loading.streams.worker_info import answer_hugging_face, set_worker_info
 
 log = logging.getLogger("labrig")
 
@@ -27,9 +28,10 @@ PRETENDED_WORKERS = 2  # In the dry run, `get_worker_info()` tells the dataset t
 class WorkerCountUse(NamedTuple):
     """What an iterable dataset did with `num_workers` before it had made its first batch."""
 
-    is_used: bool  # whether it computed with the number
+    is_used: bool  # whether its own code computed with the number
     is_after_draws: bool  # whether it had drawn from a global random generator by then
     digests: list[int] | None  # checksums of the batch's samples, or None if the batch was not completed
+    is_used_by_library: bool = False  # whether a Hugging Face stream inside it asked for the number
 
 
 class UsedWorkerCount(BaseException):
@@ -125,6 +127,14 @@ class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
         seed_globals(*self.reader.seeds, "open", self.epoch)
         worker_count = ObservedWorkerCount()
         set_worker_info(self.reader, (self.worker_id, worker_count))
+        library_calls = []
+
+        def answer_library() -> SimpleNamespace:
+            """Give Hugging Face's streams a real number, so that only the dataset's own code is observed."""
+            library_calls.append(digest(generator_states()) != worker_count.generators_at_start)
+            return SimpleNamespace(id=self.worker_id, num_workers=PRETENDED_WORKERS)
+
+        answer_hugging_face(answer_library)
         digests = None
         try:
             for dataset in outermost_with_method("set_epoch", self.reader.dataset):
@@ -136,7 +146,8 @@ class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
             # dataset is broken instead, the real reading will say so.
             log.debug(f"{self.reader.name} stopped at the number of workers: {error!r}")
             worker_count.record_use()
-        yield WorkerCountUse(worker_count.is_used, worker_count.is_after_draws, digests)
+        is_after_draws = worker_count.is_after_draws or any(library_calls[:1])
+        yield WorkerCountUse(worker_count.is_used, is_after_draws, digests, bool(library_calls))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle this object so that a spawned worker can import the user's files before it unpickles it."""

@@ -1,14 +1,12 @@
 """The feed (source of batches) for a stream (iterable dataset) that one worker reads whole."""
 
-import ctypes
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 from typing import Any
 
-import torch
-
 from concern.errors import InputError
+from data.loading.changes.parts import is_shared_memory
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.feeds import Batch, DatasetFeed, Feed
 from data.loading.sampler import Position, Share
@@ -189,10 +187,3 @@ class WorkerFeed(DatasetFeed):
     def close(self) -> None:
         while self.workers:
             self.workers.pop().close()
-
-
-def is_shared_memory(value: Any) -> bool:
-    """Return whether a value is a shared tensor, or the buffer of a `multiprocessing.Value` or `Array`."""
-    if torch.is_tensor(value):
-        return value.is_shared()
-    return isinstance(value, ctypes._SimpleCData | ctypes.Array)

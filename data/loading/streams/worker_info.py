@@ -1,6 +1,8 @@
 """Controlling what `get_worker_info()` reports to an iterable dataset, and detecting calls of it."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -44,6 +46,22 @@ def set_worker_info(reader: StreamReader, part: tuple[int, Any] | None) -> None:
         torch.utils.data.get_worker_info = no_worker_info
 
 
+def answer_hugging_face(answer: Callable[[], Any]) -> None:
+    """Make `get_worker_info()` in this worker return `answer()` to the `datasets` library, and only to it."""
+
+    def get_worker_info() -> Any:
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        is_library = caller is not None and package_of(caller) == "datasets"
+        return answer() if is_library else ORIGINAL_GET_WORKER_INFO()
+
+    torch.utils.data.get_worker_info = get_worker_info
+
+
+def package_of(frame: FrameType) -> str:
+    """Return the top-level package of the code that a frame runs."""
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
 def detect_worker_info_calls(reader: StreamReader) -> StreamReader:
     """Make a call of `get_worker_info` raise AskedForWorkerInfo, until the first batch has been read.
 
@@ -58,10 +76,9 @@ def detect_worker_info_calls(reader: StreamReader) -> StreamReader:
 
     def profile(frame: FrameType, event: str, argument: Any) -> None:
         """Raise AskedForWorkerInfo when code outside torch and `datasets` calls `get_worker_info`."""
-        if event == "call" and frame.f_code in codes and frame.f_back:
-            calling_package = frame.f_back.f_globals.get("__name__", "").partition(".")[0]
-            if calling_package not in IGNORED_CALLERS:
-                raise AskedForWorkerInfo
+        caller = frame.f_back if event == "call" and frame.f_code in codes else None
+        if caller and package_of(caller) not in IGNORED_CALLERS:
+            raise AskedForWorkerInfo
 
     def collate(samples: list[Any]) -> Any:
         """Remove the hook that detects `get_worker_info`, now that a batch has been read, and collate."""
