@@ -13,7 +13,12 @@ from concern.secrets import Span, embedded_secrets, is_placeholder, is_secret, i
 
 MASK = "***"
 UNNAMED_VARIABLE = "LABRIG_SECRET"
-MIN_MASKED_LENGTH = 6  # A shorter secret, such as `test` or `1234`, is also an ordinary word or number.
+MIN_MASKED_LENGTH = 6  # A shorter secret, such as `test` or `1234`, may also be an ordinary word or number.
+ORDINARY = re.compile(r"[^\W\d]+|[-+\d.e]+|.{0,3}")
+# Such a secret is masked only after these: a quote, as Python prints a value, or the name of a secret.
+BEFORE_ORDINARY = (
+    r"""(?:'|(?i:pass|pw|secret|token|key|\bpin|auth|login|credential)\w*(?: is| was)?[ :="]+)"""
+)
 MIN_UNMISTAKABLE_LENGTH = 12  # A shorter secret is masked only where it is a whole word.
 # This matches `name: value`, `name=value`, `["name"] = value`, `name: str = value` and `${env:NAME,value}`.
 ASSIGNMENT = re.compile(
@@ -49,8 +54,11 @@ def remember(secret: str, variable: str) -> None:
         for spelling in (part, *escaped):
             if len(spelling) >= MIN_UNMISTAKABLE_LENGTH:
                 patterns_by_spelling[spelling] = re.compile(re.escape(spelling))
-            elif len(spelling) >= MIN_MASKED_LENGTH:
+            elif len(spelling) >= MIN_MASKED_LENGTH or (part == secret and not ORDINARY.fullmatch(spelling)):
                 pattern = rf"(?<![^\W_])(?<!\d\.)(?<!\$\{{){re.escape(spelling)}(?![^\W_])"
+                patterns_by_spelling[spelling] = re.compile(pattern)
+            elif secret and spelling == secret:
+                pattern = rf"{BEFORE_ORDINARY}({re.escape(spelling)})(?![\w/-]|\.\w|':)"
                 patterns_by_spelling[spelling] = re.compile(pattern)
 
 
@@ -64,7 +72,7 @@ def remember_environment() -> None:
 def remembered_spans(text: str) -> list[Span]:
     """Return the `(start, end)` in `text` of each secret that `remember` has registered."""
     patterns = [pattern for spelling, pattern in list(patterns_by_spelling.items()) if spelling in text]
-    return [match.span() for pattern in patterns for match in pattern.finditer(text)]
+    return [match.span(match.lastindex or 0) for pattern in patterns for match in pattern.finditer(text)]
 
 
 def assigned_spans(text: str, only_quoted: bool = False) -> Iterator[Span]:

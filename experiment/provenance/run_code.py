@@ -1,6 +1,6 @@
 """Comparing the code that a run was trained with to the files that its project has today."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +9,7 @@ from concern.config.saved_code import SavedCode
 from concern.errors import InputError
 from concern.files import display_path
 from experiment.migrations.runs import infer_code_record
-from experiment.provenance.code_folder import read_code, read_if_unchanged
+from experiment.provenance.code_folder import read_code, read_if_unchanged, secret_variables
 from experiment.provenance.record import Code, MadeFrom
 from experiment.run.folder import saved_config
 from experiment.run.moving import Relocation, absolute_paths_in
@@ -43,7 +43,8 @@ class RunCode:
         relocate = Relocation(run)
         paths = {name: Path(relocate(path)) for name, path in code.paths.items() if name in code.files}
         edited = [name for name, path in paths.items() if read_if_unchanged(path, code.files[name]) is None]
-        copy = read_code(run, code) if code.digest else None
+        moved_code = replace(code, paths={name: str(path) for name, path in paths.items()})
+        copy = read_code(run, moved_code) if code.digest else None
         if copy is None:
             return cls(run, made_from, edited)
         folder, contents = copy
@@ -60,9 +61,11 @@ class RunCode:
     def require_copy(self) -> None:
         """Raise InputError if the recorded code is neither in the project nor in the run folder."""
         if self.edited and self.made_from.code and not self.saved:
+            problem = "is missing or was edited too"
+            if variables := secret_variables(self.run):
+                problem = f"needs the secrets that it had, in the environment as {', '.join(variables)}"
             raise InputError(
-                f"{self.describe_edits()}, and the run's own copy is missing or was edited too; "
-                f"{CURRENT_CODE_ADVICE}"
+                f"{self.describe_edits()}, and the run's own copy {problem}; {CURRENT_CODE_ADVICE}"
             )
 
 

@@ -251,6 +251,38 @@ def test_the_saved_diff_and_wandb_have_no_secret(project, monkeypatch, tmp_path)
     assert [name for name in files_with() if name.startswith("workspace")] == []
 
 
+def test_a_secret_in_the_code_is_not_saved_and_the_saved_code_still_runs(monkeypatch):
+    def score():
+        masking.variables_by_secret.clear()  # As in a new process.
+        return labrig.load(run).evaluate().scores
+
+    add_parts(f"PASSWORD = '{SECRET}'\nURL = 'pg://lab:{MARK}2@db'\nassert len(PASSWORD + URL) == 37")
+    result = train("train.epochs=1")
+    run, source = result.folder, Path("parts.py").read_text()
+    assert [name for name in files_with() if name.startswith("workspace")] == []
+    write("parts.py", f"api_key = '{RANDOM}'\n{source}\nraise SystemError")
+    assert score() == result.scores
+    write("parts.py", source.partition("PASSWORD =")[0])
+    with pytest.raises(InputError, match="as LABRIG_CODE_PARTS_PY_1, LABRIG_CODE_PARTS_PY_2"):
+        score()
+    monkeypatch.setenv("LABRIG_CODE_PARTS_PY_1", f"{MARK}2")
+    monkeypatch.setenv("LABRIG_CODE_PARTS_PY_2", SECRET)
+    assert score() == result.scores
+
+
+@pytest.mark.parametrize(
+    ("secret", "text", "masked"),
+    [
+        ("x7Kq2", "refused x7Kq2 for lab", "refused *** for lab"),
+        ("1234", "step 1234: wrong password 1234, got '1234'", "step 1234: wrong password ***, got '***'"),
+        ("test", "{'test': 0.5} test: Token=test", "{'test': 0.5} test: Token=***"),
+    ],
+)
+def test_a_short_secret_is_masked_and_an_equal_word_or_number_is_not(secret, text, masked):
+    ExperimentConfig("remote.yaml", [f"points.password={secret}"])
+    assert masking.mask(text) == masked
+
+
 def test_a_secret_that_a_run_has_stored_reaches_no_new_output(monkeypatch):
     run = train("points.token=true", "points.login=a", file="remote.yaml").folder
     text = (run / "config.yaml").read_text().replace("token: true", f"token: {SECRET}")
