@@ -5,7 +5,7 @@ different strengths of noise, differ only in these hashes.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from concern.attributes import held_objects, walk_objects
 from concern.config.plan import Call, calls_in
 from concern.digests import digest
 from concern.nested import leaves
+from experiment.provenance.weight_statistics import Statistics, may_be_redrawn, statistics_of
 
 OBJECTS_KEY = "objects"  # This is the key in run.json.
 SAMPLED_TENSORS, SAMPLED_VALUES = 32, 4096
@@ -37,14 +38,22 @@ class Description:
         weights: For a module, lists with the hashes of some of its tensors. The first list is for its current
             weights. One more follows for the weights before each run that trained it in this process, the
             latest run first.
+        statistics: For a module, a summary of each of those tensors, before this process trained it.
     """
 
     options: int
     weights: list[list[int]]
+    statistics: Sequence[Statistics] = ()
+
+    def had_weights(self, hashes: list[int]) -> bool:
+        """Return whether the module has or had these weights. A run may have recorded only the first few."""
+        return any(state[: len(hashes)] == hashes for state in self.weights)
 
 
 # For each object that a run has used, by its id, these are its descriptions before and after that run.
 used_objects: dict[int, tuple[Description, Description]] = {}
+# For the recorded weights of each run that this process has taken up, these are those of the model it gave.
+weights_by_record: dict[tuple[int, ...], list[int]] = {}
 
 
 @dataclass(frozen=True)
@@ -62,20 +71,42 @@ class GivenObjects:
         if not self.descriptions:
             return {}
         hashes = {path: [item.options, *item.weights[0]] for path, item in self.descriptions.items()}
-        return {OBJECTS_KEY: {"seeded": self.is_seeded, "hashes": hashes}}
+        statistics = {path: item.statistics for path, item in self.descriptions.items() if item.statistics}
+        return {OBJECTS_KEY: {"seeded": self.is_seeded, "hashes": hashes, "statistics": statistics}}
 
     def differing(self, info: dict[str, Any]) -> list[str]:
-        """Return the dotted paths of the objects whose hashes differ from those in `info`, a run's run.json.
-
-        Weights are compared only if torch was seeded for that run or is seeded now. Otherwise a model has
-        different initial weights each time that the script runs.
-        """
-        compares_weights = self.is_seeded or info.get(OBJECTS_KEY, {}).get("seeded")
+        """Return the dotted paths of the objects that differ from those in `info`, a run's run.json."""
         return [
             path
             for path, description, (options, *weights) in self.pairs(info)
-            if options != description.options or (compares_weights and weights not in description.weights)
+            if options != description.options
+            or not (description.had_weights(weights) or self.is_redrawn(path, weights, info))
         ]
+
+    def is_redrawn(self, path: str, recorded: list[int], info: dict[str, Any]) -> bool:
+        """Return whether the module at `path` differs from a run's only in being initialised without a seed.
+
+        `recorded` has the hashes of the weights that the run began with, and `info` is its run.json. A run
+        that this process has given another model belongs to that model, as in a loop over an ensemble.
+        """
+        description, record = self.descriptions[path], info[OBJECTS_KEY]
+        if self.is_seeded or record.get("seeded"):
+            return False
+        if owner := weights_by_record.get(tuple(recorded)):
+            return description.had_weights(owner)
+        earlier_statistics = record.get("statistics", {}).get(path, ())
+        tensors = zip(
+            recorded, description.weights[-1], earlier_statistics, description.statistics, strict=False
+        )
+        return all(
+            earlier_hash == present_hash or may_be_redrawn(Statistics(*earlier), present)
+            for earlier_hash, present_hash, earlier, present in tensors
+        )
+
+    def take_up(self, info: dict[str, Any]) -> None:
+        """Note that the run with this run.json belongs to these objects, for the rest of this process."""
+        for _, description, (_, *weights) in self.pairs(info):
+            weights_by_record[tuple(weights)] = description.weights[-1]
 
     def likeness(self, info: dict[str, Any]) -> tuple[int, int]:
         """Return a sort key for how well the objects match those recorded in `info`, a run's run.json.
@@ -110,9 +141,11 @@ def describing_objects(plan: Call) -> Iterator[GivenObjects]:
     """
     objects = dict(objects_in(plan))
     descriptions = {path: describe_with_history(value) for path, value in objects.items()}
+    given_objects = GivenObjects(descriptions, torch.initial_seed() < CHOSEN_SEEDS)
     try:
-        yield GivenObjects(descriptions, torch.initial_seed() < CHOSEN_SEEDS)
+        yield given_objects
     finally:
+        given_objects.take_up(given_objects.as_entry())
         for path, value in objects.items():
             # A list allows no weak reference, and a GPU that has failed cannot be read.
             with suppress(TypeError, RuntimeError):
@@ -149,7 +182,7 @@ def describe_with_history(value: Any) -> Description:
     if present.options == after.options:
         present = replace(present, options=before.options)
     if present.weights == after.weights:
-        present = replace(present, weights=present.weights + before.weights)
+        present = replace(present, weights=present.weights + before.weights, statistics=before.statistics)
     return present
 
 
@@ -170,8 +203,12 @@ def describe(value: Any) -> Description:
         if isinstance(option, int | float) or (isinstance(option, str) and "/" not in option)
     }
     tensors = [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else []
-    sampled_tensors = tensors[:: len(tensors) // SAMPLED_TENSORS + 1]
-    return Description(digest(sorted(options.items())), [list(map(hash_of_sample, sampled_tensors))])
+    stride = len(tensors) // SAMPLED_TENSORS + 1
+    hashes = list(map(hash_of_sample, tensors[::stride]))
+    if stride > 1:  # Two models may differ only in a tensor between those, such as a head.
+        hashes.append(digest([hash_of_sample(tensor) for tensor in tensors]))
+    statistics = [statistics_of(sample_of(tensor)) for tensor in tensors[::stride]]
+    return Description(digest(sorted(options.items())), [hashes], statistics)
 
 
 def public_objects(path: str, parent: Any) -> Iterator[tuple[str, Any]]:
@@ -189,13 +226,20 @@ def public_objects(path: str, parent: Any) -> Iterator[tuple[str, Any]]:
 def hash_of_sample(array: Tensor | np.ndarray) -> int:
     """Return a hash of some evenly spaced values of an array or tensor.
 
-    The result is 0 for a tensor that cannot be read so: a sparse, nested or meta tensor, or one of a
-    subclass.
+    The result is 0 for a tensor that cannot be read so.
+    """
+    return digest(sample_of(array))  # The checksum of no bytes is 0.
+
+
+def sample_of(array: Any) -> Any:
+    """Return some evenly spaced values of an array or tensor.
+
+    There are none of a sparse, nested or meta tensor, or of one of a subclass.
     """
     if isinstance(array, Tensor):
         is_ordinary = type(array) in (Tensor, nn.Parameter) and array.layout == torch.strided
         if not is_ordinary or array.is_meta or array.is_nested:
-            return 0
+            return torch.empty(0)
         array = array.detach()
     values = array.reshape(-1)
-    return digest(values[:: len(values) // SAMPLED_VALUES + 1])
+    return values[:: len(values) // SAMPLED_VALUES + 1]

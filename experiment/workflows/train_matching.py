@@ -71,7 +71,9 @@ class RunMatcher:
         """
         differences = {run: self.difference(run) for run in reversed(runs)}
         if matches := [run for run, difference in differences.items() if not difference]:
-            return max(matches, key=self.likeness)
+            run = max(matches, key=self.likeness)
+            self.objects.take_up(read_info(run))
+            return run
         if runs:
             log.warning(
                 f"{display_path(runs[-1])} is not continued, since {differences[runs[-1]]} differs; "

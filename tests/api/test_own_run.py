@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 import labrig
+from experiment.provenance import objects
 from tests.api.test_dicts import StopAt, experiment, net, pairs
 from tests.support import assert_same_run, resumed_at, write
 
@@ -84,11 +85,47 @@ def test_changed_files_start_a_new_version_and_the_run_can_still_be_named(capsys
     assert resumed_at(fit(settings(), resume=str(HOME / "version_0")).folder) == [3]
 
 
-def test_a_model_that_was_never_seeded_resumes():
+def start_script_again():
+    torch.seed()
+    objects.weights_by_record.clear()
+
+
+def wide():
+    return nn.Sequential(nn.Linear(2, 64), nn.LayerNorm(64), nn.Linear(64, 2))
+
+
+@pytest.mark.parametrize("build", [lambda: nn.Linear(2, 2), wide])
+def test_a_model_that_was_never_seeded_resumes(build):
     for stop in (3, None):
-        torch.seed()
-        result = fit(experiment(nn.Linear(2, 2)), stop)
+        start_script_again()
+        result = fit(experiment(build()), stop)
     assert resumed_at(result.folder) == [3]
+
+
+def test_each_unseeded_model_of_a_loop_has_a_run_of_its_own():
+    for stop in (3, 5):
+        start_script_again()
+        assert {fit(experiment(wide()), stop).folder.name for _ in range(2)} == {"version_0", "version_1"}
+    assert resumed_at(HOME / "version_0") == resumed_at(HOME / "version_1") == [3]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda values: values + 0.001 * torch.randn_like(values), torch.ones_like]
+)
+def test_unseeded_models_from_two_files_are_not_taken_for_each_other(change):
+    first = wide().state_dict()
+    for number, state in enumerate([first, first | {"2.weight": change(first["2.weight"])}]):
+        start_script_again()
+        model = wide()
+        model.load_state_dict(state)
+        assert fit(experiment(model), stop=3).folder.name == f"version_{number}"
+
+
+def test_deep_models_that_differ_in_one_tensor_are_not_taken_for_each_other():
+    for number in range(2):
+        model = seeded(0, lambda: nn.Sequential(*(nn.Linear(2, 2) for _ in range(17))))
+        nn.init.constant_(model[-1].bias, number)
+        assert fit(experiment(model), stop=3).folder.name == f"version_{number}"
 
 
 def test_a_notebook_goes_on_with_the_objects_that_the_run_has_changed():
