@@ -19,6 +19,7 @@ from data.fingerprints.fingerprint import Fingerprint, concatenate
 from data.fingerprints.manifest import Manifest
 from data.fingerprints.overlap import Overlap, count_overlap
 from data.fingerprints.reading import Fingerprinter
+from data.fingerprints.spans import require_separate_spans
 from data.fingerprints.splits import keeping_members, record_split, require_separate_sides
 from data.loading.contents import wrapped_datasets
 from data.splitting import SplitDataset
@@ -131,7 +132,7 @@ class RunData:
             match_classes(dataset, earlier.classes, name)
 
     def require_separate(self) -> None:
-        """Raise an InputError if a SplitDataset or GeneratedDataset leaks held-out samples into training."""
+        """Raise an InputError if a split, a generator or a `span` leaks held-out samples into training."""
         training_parts = [part for name in self.training_names for part in self.parts_of(self.datasets[name])]
         for name in self.scored_names:
             for first, second in product(training_parts, self.parts_of(self.datasets[name])):
@@ -139,6 +140,8 @@ class RunData:
                     require_separate_sides(first, second, name, self.fingerprint)
                 elif isinstance(first, GeneratedDataset) and isinstance(second, GeneratedDataset):
                     self.require_other_seed(first, second, name)
+                elif first is not second:
+                    require_separate_spans(self.calls.get(id(first)), self.calls.get(id(second)), name)
 
     def require_other_seed(self, trained: GeneratedDataset, scored: GeneratedDataset, name: str) -> None:
         """Raise an InputError if two generated datasets have the same seed, and so share samples.

@@ -114,6 +114,18 @@ def test_a_generator_needs_another_seed_for_validation(project, generator):
     run_data(file, "validation.data_loaders.dev.dataset.seed=1").require_separate()
 
 
+@pytest.mark.parametrize("span", ["", ", span: [0, 0.81]"])
+def test_training_and_validation_need_separate_spans_of_one_text(project, span):
+    for name in ("text.txt", "other.txt"):
+        write(name, "a text " * 50)
+    text = "class: TextWindows, length: 4, file: text.txt"
+    file = with_datasets(f"{{{text}{span}}}", f"{{{text}, span: [0.8, 1]}}")
+    with pytest.raises(InputError, match=r"validation\.dev: its `span` \[0\.8, 1\.0\] of text\.txt overlaps"):
+        run_data(file).require_separate()
+    run_data(file, "train.data_loader.dataset.span=[0, 0.8]").require_separate()
+    run_data(file, "train.data_loader.dataset.file=other.txt").require_separate()
+
+
 def class_folders(folder, *names):
     for name in names:
         Path(folder, name).mkdir(parents=True)
