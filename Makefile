@@ -2,11 +2,15 @@ PYTHON ?= python3
 # The torch that the figures were measured with. labrig itself accepts a range: see pyproject.toml.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+LOWEST := .venv-lowest
+INSTALL_LOWEST := $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python
+# Many tests wait for processes of their own, so three at a time keep two cores busy.
+PARALLEL := -n 3 --dist loadgroup
 
 # The tests start many processes, which should not each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint pytest
+.PHONY: quickstart test lint pytest test-lowest
 
 quickstart: .venv/installed
 	$(BIN)/labrig train experiments/quickstart.yaml
@@ -20,9 +24,22 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Many tests wait for processes of their own, so three at a time keep two cores busy.
 pytest: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest $(PARALLEL)
+
+# Runs the tests with each library at its lower bound. Those that only `dev` names, and indirect ones, are recent,
+# except pyarrow, whose recent releases need NumPy 2 without saying so. transformers needs a newer huggingface_hub and
+# safetensors than labrig does, so these two are lowered afterwards, for tests that do without transformers.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -n '/^bench = /q; /^dependencies = /,$$p' pyproject.toml | grep -o '[^"]*>=[^",]*' \
+		| sed 's/\[.*\]//; s/>=/==/' > $(LOWEST)/bounds.txt
+	grep -v -e huggingface_hub -e safetensors $(LOWEST)/bounds.txt > $(LOWEST)/first.txt
+	$(LOWEST)/bin/pip install --quiet uv
+	$(INSTALL_LOWEST) --constraint $(LOWEST)/first.txt --editable ".[dev]" pyarrow==21
+	$(LOWEST)/bin/pytest $(PARALLEL)
+	$(INSTALL_LOWEST) --constraint $(LOWEST)/bounds.txt huggingface_hub safetensors
+	$(LOWEST)/bin/pytest $(PARALLEL) tests/backbones tests/checkpoints/test_reading.py tests/inference
 
 .venv/installed-torch:
 	$(PYTHON) -m venv .venv

@@ -66,6 +66,7 @@ def load_program(file):
 
 
 @pytest.mark.xdist_group("export")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the stored programs are in the format of torch 2.13")
 @pytest.mark.parametrize(("name", "shape"), [("general", (7, 2)), ("detector", (1, 3, 64, 96))])
 def test_a_program_still_loads_and_todays_is_called_and_described_as_it_was(name, shape):
     if name == "detector":

@@ -18,7 +18,7 @@ INFO_FILE = "run.json"
 class LazyModel(BaseModel):
     """A model whose validator is built on its first use, since many commands read no run.json."""
 
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, protected_namespaces=())  # A key is named `model_dir`.
 
 
 class BestInfo(LazyModel):

@@ -6,6 +6,7 @@ import pytest
 
 import labrig
 from concern.errors import InputError
+from tests.distributed.support import needs_sharding
 from tests.support import (
     AUTO,
     RUN,
@@ -87,6 +88,7 @@ def test_a_run_that_was_killed_after_final_only_ends():
     assert_same_run(RUN, train("name=straight").folder)
 
 
+@needs_sharding
 def test_a_sharded_run_keeps_only_weights_and_is_a_parent():
     sharded = ("--nproc", 2, "train.sharding={}", "--steps", 4, SMALL)
     command("train", "points.yaml", *sharded)

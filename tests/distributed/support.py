@@ -6,12 +6,17 @@ import time
 from itertools import chain
 from pathlib import Path
 
+import pytest
 import torch
 
+from experiment.workflows.parallel import SHARDING_TORCH
 from tests.forked import start_script
 from tests.support import weights, write
 
 TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
+needs_sharding = pytest.mark.skipif(
+    torch.__version__ < SHARDING_TORCH, reason=f"sharding needs torch {SHARDING_TORCH} or later"
+)
 IN_TURN = """
     import json, os, sys
     import labrig

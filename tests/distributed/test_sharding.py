@@ -12,10 +12,10 @@ import torch
 import labrig
 from concern.errors import InputError
 from experiment.checkpoints.file import read_checkpoint
-from tests.distributed.support import job, run, together
+from tests.distributed.support import job, needs_sharding, run, together
 from tests.support import AUTO, FIXTURES, command, only_mistake, resumed_at, rows, same, saved, train, write
 
-pytestmark = pytest.mark.xdist_group("sharding")
+pytestmark = [pytest.mark.xdist_group("sharding"), needs_sharding]
 
 FILE = "sharded.yaml"
 MODEL, OPTIMIZER = "structure.builder.model", "train.scheduler.optimizer"

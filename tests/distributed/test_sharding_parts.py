@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from concern.errors import InputError
 from experiment.checkpoints import folders
@@ -18,6 +19,7 @@ from experiment.distributed.parallelism import Replicas
 from experiment.optim.joint import JointOptimizer
 from experiment.sharding.blocks import choose_blocks
 from experiment.sharding.paging import Paging, address
+from experiment.workflows.parallel import require_sharding_support
 from tests.support import same
 
 
@@ -27,6 +29,12 @@ def transformer():
     model = nn.Sequential(nn.Embedding(400, 256), nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
     model[0].weight.data.mul_(0.1)
     return model.double()
+
+
+def test_an_older_torch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cpu"))
+    with pytest.raises(InputError, match=r"sharding needs torch 2\.13 or later, and this is 2\.9\.1"):
+        require_sharding_support()
 
 
 def test_a_paged_model_has_the_usual_weights_in_files_that_go_with_it():

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.distributed.support import job, run, together
+from tests.distributed.support import job, needs_sharding, run, together
 from tests.support import add_parts, rows, train
 
-pytestmark = pytest.mark.xdist_group("hub")
+pytestmark = [pytest.mark.xdist_group("hub"), needs_sharding]
 
 PARTS = """
     class Writer(nn.Module):

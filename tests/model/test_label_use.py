@@ -11,7 +11,7 @@ import labrig
 from concern.seeding import CPU
 from structure.builder import Builder
 from structure.label_trace import LabelTrace
-from tests.distributed.support import assert_close_weights, job, run, together
+from tests.distributed.support import assert_close_weights, job, needs_sharding, run, together
 from tests.support import add_parts, only_mistake, rows, variant
 
 CLASSES, LENGTH, PREFIX = 7, 9, 3
@@ -162,6 +162,7 @@ def test_accumulation_and_validation_equal_one_large_batch(project, compute_loss
     assert in_parts.scores["dev"] == pytest.approx(whole.scores["dev"])
 
 
+@needs_sharding
 def test_several_processes_observe_alike_with_or_without_sharding(project):
     add_parts("""
         class Sequences:
