@@ -31,7 +31,7 @@ class RenderedWords(ProcessedDataset, GeneratedDataset):
     Args:
         size: The number of pages.
         page_size: The width and height of a page.
-        seed: A page depends only on this seed and its index; give validation another seed.
+        seed: A page depends only on this seed and its index. Validation with training's seed is refused.
         processes: The data processes that each sample passes through, in order.
     """
 

@@ -83,6 +83,9 @@ class SeveralLoaders(ABC):
         """
         return finished >= self.loaders.keys()
 
+    def require_fair_shares(self, processes: int) -> None:  # noqa: B027 - Overriding this is optional.
+        """Raise an InputError if dividing the batches among this many processes would change the gradient."""
+
     def by_name(self) -> dict[str, DataLoader]:
         """Return the loaders, with `num_workers` applied if it is set.
 
@@ -109,6 +112,8 @@ class SeveralLoaders(ABC):
         resumed state. Raise an InputError if two loaders share a dataset that keeps a read position or an
         epoch.
         """
+        if not resumed:
+            self.require_fair_shares(peers.share.size)
         stored = stored_loaders(resumed.state if resumed else None)
         feeds = {}
         for name, loader in self.by_name().items():
@@ -209,6 +214,21 @@ class ZippedLoaders(SeveralLoaders):
 
     def is_epoch_over(self, finished: frozenset[str]) -> bool:
         return super().is_epoch_over(finished) if self.length == "longest" else bool(finished)
+
+    def require_fair_shares(self, processes: int) -> None:
+        """Raise an InputError unless each process gets the same fraction of every loader's batch.
+
+        A process's gradient has one weight, which is its fraction of the smallest batch.
+        """
+        sizes = {
+            name: loader.batch_size for name, loader in self.loaders.items() if loader.batch_sampler is None
+        }
+        uneven = [name for name, size in sizes.items() if size % processes]
+        if uneven and len(set(sizes.values())) > 1:
+            raise InputError(
+                f"the zipped batches differ in size, so each must divide evenly among the {processes} "
+                f"processes; make `loaders.{uneven[0]}.batch_size` a multiple of {processes}"
+            )
 
 
 def named_batches(contents: dict[str, Any]) -> dict[str, Any]:

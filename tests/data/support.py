@@ -5,8 +5,17 @@ from contextlib import closing
 import torch
 
 from data.loading.feeds import Resumed
-from data.loading.sampler import Position
+from data.loading.sampler import Position, Share
 from experiment.checkpoints.values import from_storable, to_storable
+
+
+class FirstOfTwo:
+    """The process group of rank 0 of 2, whose other rank always agrees."""
+
+    share = Share(0, 2)
+
+    def all_gather(self, value):
+        return [value, value]
 
 
 def through_file(state):

@@ -12,8 +12,9 @@ from torch.utils.data import IterableDataset
 import labrig
 from data.loading.loader import DataLoader
 from data.loading.model_use import feeding, path_to_model
+from data.loading.sampler import Position
 from tests.api.test_dicts import StopAt
-from tests.data.support import read
+from tests.data.support import FirstOfTwo, read
 from tests.support import assert_same_run, resumed_at
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -146,6 +147,18 @@ def test_a_sampler_that_holds_the_model_gets_the_random_numbers_of_any_other():
     clock = Clock()
     with feeding(clock):
         assert batches(clock) == batches(None)
+
+
+def test_each_of_several_processes_makes_its_samples_itself_unless_they_are_split_by_rank():
+    clock, peers = Clock(), FirstOfTwo()
+    with feeding(clock):
+        with pytest.raises(labrig.InputError, match=r"Stamps\.clock is the model.*`split_stream: false`"):
+            DataLoader(dataset=Stamps(clock), split_stream="by_rank").feed(0, True, peers=peers)
+        loader = DataLoader(dataset=Stamps(clock), batch_size=2, split_stream="by_worker", collect_fn=list)
+        batches = loader.feed(0, True, peers=peers).all_epochs(Position(), peers.share)
+    for time in range(3):
+        nn.init.constant_(clock.time, time)
+        assert next(batches).content == [time]
 
 
 def test_a_view_of_a_weight_is_the_model_and_a_copy_is_not():

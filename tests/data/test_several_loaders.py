@@ -3,7 +3,7 @@ import pytest
 import labrig
 from data.loading.loader import DataLoader
 from data.loading.several import MixedLoaders, ZippedLoaders
-from tests.data.support import assert_resumes, flat, read
+from tests.data.support import FirstOfTwo, assert_resumes, flat, read
 from tests.support import AUTO, add_parts, assert_same_run, command, only_mistake, resumed_at, train, variant
 
 MIXED = """
@@ -91,3 +91,15 @@ def test_a_model_gets_zipped_batches_by_name(project):
 )
 def test_mistakes_in_several_loaders_are_told(project, old, new, message):
     assert message in only_mistake(variant(MIXED.replace(old, new)))
+
+
+def test_zipped_batches_that_the_processes_would_share_unequally_are_refused():
+    def feed(*sizes):
+        named = {
+            f"of_{place}": DataLoader(dataset=range(8), batch_size=size) for place, size in enumerate(sizes)
+        }
+        return ZippedLoaders(loaders=named).feed(0, True, peers=FirstOfTwo())
+
+    assert feed(2, 4).samples == 4 and feed(3, 3).samples == 2
+    with pytest.raises(labrig.InputError, match=r"`loaders\.of_1\.batch_size` a multiple of 2"):
+        feed(4, 3)
