@@ -152,7 +152,7 @@ def test_metadata_that_does_not_suit_the_graph_is_refused(trained, facts, told):
         open_recognizer("changed.onnx")
 
 
-@pytest.mark.parametrize("saved", ["a\nb", "a\nb\n", "\ufeffa\r\nb\r\n", "a\nb\n \n"])
+@pytest.mark.parametrize("saved", ["a\nb", "a\nb\n", "\ufeffa\r\nb\r\n", "a\nb\n \n", "a \nb\t\n\n\n\n"])
 def test_a_dictionary_names_a_paddle_recognizers_characters(saved):
     Path("keys.txt").write_bytes(saved.encode())
     recognizer = open_recognizer(write_recognizer("paddle.onnx", characters=""), Path("keys.txt"))

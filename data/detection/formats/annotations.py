@@ -125,7 +125,7 @@ def parse_paddle_line(line: str, line_number: int, text_in: TextReader) -> Image
     """Parse one line of a PaddleOCR label file: an image's name, a tab, and a JSON list of its labels."""
     name, tab, labels_json = line.partition("\t")
     if not tab:
-        raise ValueError("expected an image's name, a tab and a JSON list")
+        raise ValueError("expected an image's name, a tab and a JSON list; remove any heading or comment")
     regions = []
     for label in json.loads(labels_json):
         text = text_in(label, ("transcription", *TEXT_KEYS))

@@ -50,6 +50,10 @@ def read_label_studio(text: str, source: Path, context: ReadContext) -> Iterator
         tasks = json.loads(text)
         if not tasks or not all(isinstance(task, dict) for task in tasks):
             raise ValueError("expected a list of Label Studio's tasks")
+        if all(task.keys() >= {"file_name", "annotations"} for task in tasks):
+            raise ValueError(
+                "these are the records of JSON Lines in one list; write each on a line, with no list"
+            )
         is_full_json = all(isinstance(task.get("data"), dict) for task in tasks)
         choose_annotations = choose_full_annotations if is_full_json else choose_min_annotations
         read_regions = read_full_regions if is_full_json else read_min_regions

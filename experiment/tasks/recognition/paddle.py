@@ -76,7 +76,11 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
             "trained with, such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
         )
     # `splitlines` would be wrong, since any other kind of line break may be one of the characters.
-    characters = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    # An editor or a spreadsheet may leave spaces after a character, and empty lines at the end.
+    characters = [line.rstrip(" \t") or line[:1] for line in lines]
+    while len(characters) >= max(count, 1) and not characters[-1]:
+        characters.pop()
     if count not in (len(characters), len(characters) + 1):
         raise InputError(
             f"{display_path(export.path)} tells {count} characters apart, but {origin} lists "
