@@ -154,6 +154,7 @@ class Construction:
         before: Called just before each constructor, with the component's key path.
         flags: The command-line flags, which a Configurable receives as its argument `cmd`.
         around: Returns a context manager for each constructor to run in.
+        adapt: Is given each component, and returns what to call in its place.
     """
 
     def __init__(
@@ -161,6 +162,7 @@ class Construction:
         before: Callable[[KeyPath], None],
         flags: dict[str, Any],
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        adapt: Callable[[Component], Component] = lambda component: component,
     ) -> None:
         """Prepare to build components. `before` is called with each one's key path, just before it is built.
 
@@ -169,6 +171,7 @@ class Construction:
         self.before = before
         self.flags = flags
         self.around = around
+        self.adapt = adapt
         self.built: dict[Call, Any] = {}
 
     def build(self, plan: Any) -> Any:
@@ -203,7 +206,7 @@ class Construction:
         self.before(call.path)
         try:
             with self.around():
-                return call.component(*positional, **arguments)
+                return self.adapt(call.component)(*positional, **arguments)
         except Exception as error:
             mask_error(error)
             if isinstance(error, InputError) or is_missing_file_in_library(error):

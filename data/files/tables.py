@@ -78,18 +78,27 @@ def split_rows(
         raise QuoteError(f"{source}:{line}: a quote is not closed, or text follows it") from None
 
 
-def count_title_rows(rows: list[TableRow], separator: str) -> int:
+def count_title_rows(rows: list[TableRow], *, must_be_set_apart: bool = True) -> int:
     """Return how many of the first `rows` are titles or comments above a table of several columns.
 
-    A title fills only its first cell. A table of one column looks the same, and its texts may hold semicolons
-    or tabs. So with those separators a title must also be padded with them, or have an empty row below it.
+    A title fills only its first cell, as does the header of a single column. With `must_be_set_apart`, a
+    title must therefore also be padded with separators, or have an empty row below it.
     """
     for count, (row, next_row) in enumerate(pairwise(rows)):
         is_comment = row.cells[0].startswith("#") and (row.width == 1 or row.width != rows[-1].width)
-        is_set_apart = separator == "," or len(row.cells) > 1 or next_row.line > row.line + 1
-        if not (is_comment or (row.width == 1 and is_set_apart)):
+        is_set_apart = len(row.cells) > 1 or next_row.line > row.line + 1
+        if not (is_comment or (row.width == 1 and (is_set_apart or not must_be_set_apart))):
             return count
     return len(rows) - 1 if rows and rows[-1].width > 1 else 0
+
+
+def starts_with_header(rows: list[TableRow]) -> bool:
+    """Return whether the first row stands out: below one of its cells are only numbers, or other labels."""
+    for title, *cells in zip(*(row.cells for row in rows), strict=False):
+        are_labels = len(set(cells)) < len(cells) and title not in cells
+        if cells and (are_labels or all(map(NUMBER.fullmatch, cells))):
+            return True
+    return False
 
 
 def find_layout(content: str, separators: str = SEPARATORS) -> tuple[str, int]:
@@ -106,7 +115,9 @@ def find_layout(content: str, separators: str = SEPARATORS) -> tuple[str, int]:
             rows.extend(islice(filled_rows, INSPECTED_ROWS))
         if not rows:
             continue
-        title_count = count_title_rows(rows, separator)
+        title_count = count_title_rows(rows, must_be_set_apart=False)
+        if not starts_with_header(rows[title_count:]):
+            title_count = count_title_rows(rows)
         header = rows[title_count]
         if title_count and any(map(NUMBER.fullmatch, header.cells)):  # That row is data, and no header.
             title_count, header = 0, rows[0]

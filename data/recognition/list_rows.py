@@ -63,7 +63,7 @@ class PlainRows:
         first_lines = lines[:INSPECTED_LINES]
         self.separator = declared_separator or self.find_separator(first_lines)
         rows = [TableRow(number, re.split(f"[{SEPARATORS}]", line)) for number, line in first_lines]
-        self.lines = lines[count_rows_above_list(rows, self.separator or "") :]
+        self.lines = lines[count_rows_above_list(rows) :]
         self.titles: list[str] = []
         if self.lines and not IMAGE_NAME.search(first_line := self.lines[0][1]):
             titles = re.findall(f'[^{SEPARATORS}"]+', first_line)
@@ -181,16 +181,16 @@ def non_empty_lines(content: str) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in lines if line.strip(SEPARATORS + ' "\xa0')]
 
 
-def count_rows_above_list(rows: list[TableRow], separator: str) -> int:
+def count_rows_above_list(rows: list[TableRow]) -> int:
     """Return how many of the first `rows` are titles or comments, above a list's header or first image."""
-    top_rows = []
+    top_rows: list[TableRow] = []
     for row in rows:
         if any(map(IMAGE_NAME.search, row.cells)):
             break
         if is_usual_header(row.cells if row.width > 1 else row.cells[0].split()):
             return len(top_rows)
         top_rows.append(row)
-    return min(count_title_rows(rows, separator), len(top_rows))
+    return min(count_title_rows(rows), len(top_rows))
 
 
 def columns_titled(titles: list[str], wanted_titles: tuple[str, ...]) -> list[int]:

@@ -173,7 +173,7 @@ class ListReader:
         except QuoteError as error:
             advice = "fix its quotes, or set `format: rows` if they belong to the text"
             raise InputError(f"{error}; {advice}") from None
-        return rows[count_rows_above_list(rows, separator) :]
+        return rows[count_rows_above_list(rows) :]
 
     def find_columns(self, titles: list[str], place: str) -> tuple[int, int] | None:
         """Return the indices of the image and text columns in `titles`, or None if either is missing.

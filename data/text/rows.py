@@ -10,18 +10,26 @@ import numpy as np
 from pydantic import PositiveInt
 
 from concern.config.markers import Role
-from concern.errors import InputError, suggest
+from concern.errors import InputError
 from concern.roles import Stream
 from data.files.defaults import DefaultChoices
 from data.loading.hugging_face import copy_stages, is_hugging_face_instance, refuse_several_splits
 from data.row_origin import RowOrigin, SkippedRow
+from data.text.cells import (
+    LABEL_COLUMNS,
+    columns_of,
+    convert_label,
+    is_changed_by_reading,
+    require_column,
+    require_text,
+    with_columns,
+)
 
 log = logging.getLogger("labrig")
 
 # These columns exist only while a dataset is tokenized: a row's index in its source, and whether it was cut.
 ROW_COLUMN, CUT_COLUMN = "labrig_row", "labrig_is_cut"
 NO_TOKENS = "it has no tokens"
-LABEL_COLUMNS = ("label", "labels")  # transformers' models and collators look for labels under these names.
 
 
 def tokenize_rows(
@@ -54,10 +62,15 @@ def tokenize_rows(
     refuse_several_splits(rows)
     if not is_hugging_face_instance(rows, "Dataset", "IterableDataset"):
         raise InputError(f"`dataset` must be one of Hugging Face's, not a {type(rows).__name__}")
-    # A streaming dataset may not know its columns, so they are taken from the first row of a copy of it.
-    columns = rows.column_names or list(next(iter(copy_stages(rows)), {}))
     text_arguments = {"text": text, "text_pair": text_pair, "text_target": text_target}
     text_columns = {argument: column for argument, column in text_arguments.items() if column}
+    default_label_columns = LABEL_COLUMNS if label_names else ()
+    label_columns = (label,) if label else default_label_columns
+    typed_columns = list(text_columns.values())
+    if any(map(is_changed_by_reading, label_names or ())):
+        typed_columns += label_columns
+    rows = with_columns(rows, typed_columns, [*label_columns, *(keep or ())])
+    columns = columns_of(rows)
 
     defaults = DefaultChoices()
     usual_label_columns = [column for column in columns if column in LABEL_COLUMNS]
@@ -193,12 +206,6 @@ def find_skipped_in_stream(stream: Any, tokenize: Callable[..., Any]) -> Iterato
         start += count
 
 
-def require_column(column: str, columns: list[str], argument: str) -> None:
-    """Raise an InputError if `column`, which the setting `argument` names, is not among `columns`."""
-    if column not in columns:
-        raise InputError(f"`{argument}`: the dataset has no column `{column}`; {suggest(column, columns)}")
-
-
 def tokenize_batch(
     rows: Any,
     indices: Sequence[int] = (),
@@ -268,40 +275,3 @@ def find_cut_rows(
         for position, row in enumerate(full_rows):
             is_cut[row] = any(len(whole[name][position]) > len(tokens[name][row]) for name in names)
     return is_cut
-
-
-def require_text(value: Any) -> str:
-    """Return a cell's value if it is a string, and otherwise raise an InputError.
-
-    The message has no subject, because the caller puts the row and the column's name in front of it.
-    """
-    if not isinstance(value, str):
-        raise InputError(f"holds {value!r:.40}, which is no text")
-    return value
-
-
-def convert_label(value: Any, label_numbers: dict[str, int]) -> Any:
-    """Convert a label, or a list of labels, to class numbers by looking it up in `label_numbers`.
-
-    If `label_numbers` is empty, a numeric label is returned unchanged. Raise an InputError for an empty or
-    unknown label. Its message has no subject, because the caller puts the row and the column's name in front.
-    """
-    if isinstance(value, list):
-        return [convert_label(item, label_numbers) for item in value]
-    is_empty_text = isinstance(value, str) and not value
-    is_nan = isinstance(value, float) and math.isnan(value)
-    if value is None or is_empty_text or is_nan:
-        raise InputError("is empty; give the row a label, or remove it")
-    if not label_numbers:
-        if isinstance(value, str):
-            raise InputError(
-                f"holds the text {value!r:.40}; list all labels as `label_names`, in one order for all splits"
-            )
-        return value
-    # A CSV column of integers is read as floats if any cell is empty, so 3.0 must match the name "3".
-    name = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    if name not in label_numbers:
-        raise InputError(
-            f"holds {name!r:.40}, which is not among the `label_names`: {', '.join(label_numbers):.200}"
-        )
-    return label_numbers[name]
