@@ -1,5 +1,6 @@
 """Running the stages of the language in order, from experiment files to a checked plan."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from concern.config.nodes import (
     MappingNode,
     Node,
     Origin,
+    PythonObject,
     Reference,
     Scalar,
     Source,
@@ -155,13 +157,16 @@ def load_document(
         relocate_paths(composition, file.resolve(), relocate)
     apply_overrides(composition, read_overrides(overrides, composition), top_level_keys)
     is_same_class = partial(names_same_class, composition.packages, registry)
+    takes_argument = partial(class_takes_argument, composition.packages, registry)
     if shorthands:
         with report.discarding_mistakes():
-            flags = list(shorthands(Resolver(composition, top_level_keys, is_same_class).peek))
+            flags = list(
+                shorthands(Resolver(composition, top_level_keys, is_same_class, takes_argument).peek)
+            )
         apply_overrides(composition, flags, top_level_keys)
     for override_set in later_overrides:
         apply_overrides(composition, read_overrides(override_set, composition), top_level_keys)
-    resolver = Resolver(composition, top_level_keys, is_same_class)
+    resolver = Resolver(composition, top_level_keys, is_same_class, takes_argument)
     definitions = resolver.resolve()
     secrets = SecretFinder({definition_path(name): tree for name, tree in definitions.items()}, report)
     secrets.mark_secrets()
@@ -204,6 +209,16 @@ def load_document(
         override_layers,
         missing_secrets,
     )
+
+
+def class_takes_argument(packages: list[Scalar], registry: Registry, name: Scalar, key: str) -> bool:
+    """Return whether the class that `name` refers to takes the argument `key`. This imports `packages`."""
+    if isinstance(name, PythonObject) and not (inspect.isclass(name.value) or inspect.isroutine(name.value)):
+        return False  # It is built already.
+    for package in packages:
+        registry.add_package(package, Report())  # A missing package is reported when the check adds it again.
+    signatures = map(signature_of, registry.possible_classes(name)[:1])
+    return all(signature.open or key in signature.parameters for signature in signatures)
 
 
 def names_same_class(packages: list[Scalar], registry: Registry, first: Scalar, second: Scalar) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from concern.config.mistakes import Report
 from concern.config.nodes import Entry, KeyPath, Layers, ListNode, MappingNode, Node, Scalar, is_null
 from concern.config.ready_made import is_ready_made_record
-from concern.config.syntax import ARGUMENT_SUFFIXES
+from concern.config.syntax import ARGUMENT_SUFFIXES, KEYS_THAT_KEEP_ARGUMENTS
 from concern.errors import suggest
 
 INDEX = re.compile(r"-?\d{1,9}", re.ASCII)
@@ -33,16 +33,20 @@ def merge_mappings(
     inherited: MappingNode,
     overlay: MappingNode,
     changes_class: Callable[[Node | None, Node | None], bool],
+    select_arguments: Callable[[Node, Node], tuple[Node, list[str]]],
     path: KeyPath,
     report: Report,
 ) -> MappingNode:
     """Return a copy of the mapping `inherited` with the keys of `overlay` merged into it.
 
     If `overlay` names another class, it replaces `inherited` altogether. If it changes the class of a key
-    such as `optimizer`, the inherited `optimizer_args` are dropped.
+    such as `optimizer`, the inherited `optimizer_args` are dropped. But an override that names only another
+    optimizer keeps those of them that the new one takes, such as its rate.
 
     Args:
         changes_class: Returns whether an old and a new value name different classes.
+        select_arguments: Takes a class's name and some arguments. It returns those of the arguments that the
+            class takes, and the names of the others.
     """
     if changes_class(inherited.get("class"), overlay.get("class")):
         return overlay
@@ -54,11 +58,21 @@ def merge_mappings(
         stem = key.removesuffix("_class")
         args_keys = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
         if args_keys and changes_class(inherited.get(stem) or inherited.get(stem + "_class"), entry.node):
-            if entry.key.origin.source.is_override:
-                problem = f"another `{key}` drops the file's `{args_keys[0]}`"
-                report.warn(entry.key.origin, (*path, key), problem, "give again any that should stay")
-            for args_key in args_keys:
-                del entries[args_key]
+            origin, args_key = entry.key.origin, args_keys[0]
+            old_entry, *_ = [entries.pop(name) for name in args_keys]
+            names_only_class = key in KEYS_THAT_KEEP_ARGUMENTS and overlay.entries.keys().isdisjoint(
+                args_keys
+            )
+            if origin.source.is_override and names_only_class:
+                arguments, dropped_keys = select_arguments(entry.node, old_entry.node)
+                if getattr(arguments, "entries", None):
+                    entries[args_key] = Entry(old_entry.key, arguments)
+                if dropped_keys:
+                    problem = f"this `{key}` does not take the file's `{'`, `'.join(dropped_keys)}`"
+                    report.warn(origin, (*path, key), problem, f"any other `{args_key}` stay")
+            elif origin.source.is_override or names_only_class:
+                problem = f"another `{key}` drops the file's `{args_key}`"
+                report.warn(origin, (*path, key), problem, "give again any that should stay")
     for key, entry in overlay.entries.items():
         if key not in entries:
             entries[key] = entry

@@ -43,6 +43,7 @@ class Resolver:
     Args:
         top_level_keys: The experiment's top-level keys.
         is_same_class: Returns whether two names refer to the same class.
+        takes_argument: Returns whether the class of a name takes an argument.
     """
 
     def __init__(
@@ -50,12 +51,14 @@ class Resolver:
         composition: Composition,
         top_level_keys: Collection[str],
         is_same_class: Callable[[Scalar, Scalar], bool],
+        takes_argument: Callable[[Scalar, str], bool],
     ) -> None:
         """Prepare to merge the definitions of `composition`, and to fill in their `base` and `${…}`."""
         self.definitions = composition.definitions
         self.report = composition.report
         self.top_level_keys = top_level_keys
         self.is_same_class = is_same_class
+        self.takes_argument = takes_argument
         self.expansion_budget = Budget(self.report)
         self.merge_budget = Budget(self.report)
         self.resolved_nodes: dict[Node, Node] = {}
@@ -167,9 +170,9 @@ class Resolver:
         inherited = self.dereference(inherited)
         if isinstance(inherited, MappingNode):
             self.merge_budget.spend(overlay.origin, 0, path, values=len(inherited.entries) // 8)
-            return merge_mappings(
-                inherited, overlay, partial(self.changes_class, path=path), path, self.report
-            )
+            changes_class = partial(self.changes_class, path=path)
+            select_arguments = partial(self.select_arguments, path=path)
+            return merge_mappings(inherited, overlay, changes_class, select_arguments, path, self.report)
         if isinstance(inherited, ListNode) and "class" not in overlay.entries:
             return patch_list(inherited, overlay, partial(self.class_name, path=path), path, self.report)
         if isinstance(inherited, Scalar) and not inherited.is_null:
@@ -193,6 +196,19 @@ class Resolver:
         if old_name is None or new_name is None:
             return False
         return not self.is_same_class(old_name, new_name)
+
+    def select_arguments(self, component: Node, arguments: Node, path: KeyPath) -> tuple[Node, list[str]]:
+        """Return those of `arguments` that the class named by `component` takes, and the others' keys."""
+        name, mapping = (
+            self.class_node(component, path),
+            self.dereference(self.resolve_shallow(arguments, path)),
+        )
+        if name is None or not isinstance(mapping, MappingNode):
+            return arguments, []
+        if isinstance(arguments, Reference):
+            self.used_definitions.add(arguments.name)
+        entries = {key: entry for key, entry in mapping.entries.items() if self.takes_argument(name, key)}
+        return replace(mapping, entries=entries), [key for key in mapping.entries if key not in entries]
 
     def class_name(self, node: Node, path: KeyPath) -> str | None:
         """Return the name of the class that `node` describes, as it was written, or None if it names none."""

@@ -7,6 +7,8 @@ CLASS = re.compile(r"(\$+)([A-Z]\w*|(?:[A-Za-z_]\w*\.)+[A-Z]\w*)")
 PLACEHOLDER = re.compile(r"(?<!\$)(\$+)(load_root\$|\{[^{}]*\}?)")
 RESERVED_KEY = re.compile(r"(class|base)_+")
 ARGUMENT_SUFFIXES = ("_args", "_kwargs")
+# If an override gives such a key another class, that class keeps those of the old arguments that it takes.
+KEYS_THAT_KEEP_ARGUMENTS = ("optimizer",)
 
 
 def escape(text: str) -> str:

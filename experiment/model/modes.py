@@ -1,19 +1,21 @@
 """Which of a model's modules are in training mode, and which of its parameters are trained."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from weakref import WeakSet
 
 from torch import nn
 
 from concern.errors import InputError
-from experiment.model.parameters import matching_names, users_name
+from experiment.model.parameters import matching_names, outermost_matches, users_name
 
 log = logging.getLogger("labrig")
 
 # The modules that `switch_to_eval_mode` took out of training mode. That was not the user's choice, so it is
 # undone if the same model is trained again.
 SWITCHED_TO_EVAL: WeakSet[nn.Module] = WeakSet()
+# The modules that arrived in eval mode, and that `prepare_for_training` put in training mode.
+SWITCHED_TO_TRAINING: WeakSet[nn.Module] = WeakSet()
 
 
 def switch_to_eval_mode(model: nn.Module) -> nn.Module:
@@ -41,6 +43,7 @@ def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Mod
     built_in_eval_mode = list(modules_meant_for_eval_mode(model))
     for module in built_in_eval_mode:
         eval_modules += [submodule for submodule in module.modules() if not submodule.training]
+    arrived_in_eval_mode = [module for module in model.modules() if not module.training]
     model.train()  # A model may override this, to keep parts of it in eval mode.
     # A single norm layer that was built in eval mode stays in eval mode even when it is unfrozen.
     always_in_eval_mode = set(filter(keeps_statistics, built_in_eval_mode))
@@ -49,7 +52,25 @@ def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Mod
     ]
     for module in eval_modules:
         module.training = False
+    SWITCHED_TO_TRAINING.update(module for module in arrived_in_eval_mode if module.training)
     return frozen_modules
+
+
+def set_declared_modes(model: nn.Module, modes: Mapping[str, str], frozen_modules: list[nn.Module]) -> None:
+    """Put the modules that `train.modes` names in "train" or "eval" mode, and everything inside them.
+
+    `frozen_modules` are in eval mode only because they are frozen. Their statistics stay frozen with "train",
+    and with "eval" they are removed from that list, so that unfreezing does not switch them.
+    """
+    for pattern, mode in modes.items():
+        modules = {
+            inner for module in outermost_matches(model, [pattern], "modes") for inner in module.modules()
+        }
+        if mode == "train":
+            modules -= {module for module in frozen_modules if keeps_statistics(module)}
+        frozen_modules[:] = [module for module in frozen_modules if module not in modules]
+        for module in modules:
+            module.training = mode == "train"
 
 
 class FrozenPart:
@@ -144,7 +165,7 @@ def modules_meant_for_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
         elif len(list(module.parameters())) < len(list(model.parameters())):  # It is not the whole model.
             log.info(
                 f"`{users_name(model, name)}` was built in eval mode but has parameters to train, so it is "
-                "switched to training mode; to keep it as it is, list it under `train.frozen`"
+                "switched to training mode, unless `train.modes` names it"
             )
 
 

@@ -16,6 +16,7 @@ from concern.config.signature import signature_of
 from concern.nested import leaves
 from concern.seeding import preserving_generators
 from experiment.optim.db_learning_rate import BuiltinLearningRate
+from experiment.optim.errors import OptimizerError
 from experiment.optim.learning_rates import Schedule, with_inner_schedules
 from experiment.optim.named_schedulers import build_named_scheduler
 
@@ -135,7 +136,7 @@ def own_rate_paths(schedule: Call | None, schedule_path: str) -> list[str]:
 
 
 def overruled_settings(optimizer: Call, schedule: Call) -> Iterator[Objection]:
-    """Yield a config error if the user sets an optimizer's `lr` or `momentum` that the schedule would ignore.
+    """Yield a config error if the user sets an optimizer's rate or momentum that the schedule would ignore.
 
     The arguments are constructor calls in the config. A value that comes from the same file as the schedule,
     or from a file that it imports, is accepted: many files give both, and the schedule is clearly meant to
@@ -155,13 +156,53 @@ def overruled_settings(optimizer: Call, schedule: Call) -> Iterator[Objection]:
     is_cycled = is_torch_cyclic_schedule(calls[-1]) and scheduler_arguments(calls[-1]).get(
         "cycle_momentum", True
     )
-    if is_cycled and is_laid_over(optimizer, "momentum", calls):
-        yield Objection(
-            schedule,
-            f"the schedule cycles the momentum, so the optimizer's `momentum` from "
-            f"{place_of(optimizer, 'momentum')} would have no effect",
-            "give the schedule `cycle_momentum: false`, or set its `base_momentum` and `max_momentum`",
+    for key, name in (("momentum", "`momentum`"), ("betas", "first of `betas`")):
+        if is_cycled and is_laid_over(optimizer, key, calls) and sets_momentum(optimizer, key):
+            yield Objection(
+                schedule,
+                f"the schedule cycles the momentum, so the optimizer's {name} from "
+                f"{place_of(optimizer, key)} would have no effect",
+                "give the schedule `cycle_momentum: false`, or set its `base_momentum` and `max_momentum`",
+            )
+
+
+def sets_momentum(optimizer: Call, key: str) -> bool:
+    """Return whether the optimizer's argument `key`, which is `momentum` or `betas`, chooses a momentum.
+
+    `betas` does not if its first value is the default. It is then given for its second, which is not cycled.
+    """
+    if key == "momentum":
+        return True
+    default = getattr(signature_of(optimizer.component).parameters.get(key), "default", None)
+    betas = optimizer.arguments[key]
+    return isinstance(default, tuple) and isinstance(betas, list | tuple) and list(betas[:1]) != [default[0]]
+
+
+def require_rate_not_overridden(settings: Call) -> None:
+    """Raise OptimizerError if the optimizer's `lr` was set later than the `lr` of each parameter group.
+
+    `settings` is the section of an optimizer in which every parameter is in a group with a rate of its own.
+    An `lr` beside or before those groups is only their fallback, but a later one is meant to change the run.
+    """
+    optimizer, schedule = settings.arguments["optimizer"], settings.arguments.get("learning_rate")
+    if not (isinstance(optimizer, Call) and "lr" in optimizer.nodes):
+        return
+    if any(map(is_torch_cyclic_schedule, nested_schedules(schedule, "").values())):
+        return  # `--lr` sets the schedule's rate too.
+    groups = settings.nodes["parameter_groups"]
+    priority = last_origin(optimizer.nodes["lr"]).source.priority
+    if all(priority > last_origin(node).source.priority for node in nodes_in(groups)):
+        raise OptimizerError(
+            f"no parameter takes its rate from the optimizer's `lr` in {place_of(optimizer, 'lr')}, since "
+            "each is in a group with its own; set the rates under `parameter_groups` instead"
         )
+
+
+def nodes_in(node: Node) -> Iterator[Node]:
+    """Yield a YAML node, and all the values of its mappings, however deeply they are nested."""
+    yield node
+    for entry in getattr(node, "entries", {}).values():
+        yield from nodes_in(entry.node)
 
 
 def is_laid_over(optimizer: Call, key: str, schedules: list[Call]) -> bool:

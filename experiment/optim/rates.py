@@ -5,12 +5,20 @@ from functools import partial
 from typing import Any, Protocol
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from concern.roles import LearningRate
 from experiment.optim.db_learning_rate import BuiltinLearningRate
 from experiment.optim.errors import OptimizerError, errors_under
-from experiment.optim.learning_rates import Schedule, ScheduleDefaults, with_inner_schedules
+from experiment.optim.learning_rates import (
+    LinearWarmup,
+    Schedule,
+    ScheduleDefaults,
+    WarmupLR,
+    with_inner_schedules,
+)
 from experiment.optim.named_schedulers import PlateauScheduler, build_named_scheduler
+from experiment.optim.scheduler_factories import factories_in, makes_instance_of
 from experiment.optim.scheduler_replay import Options
 from experiment.optim.settings import OptimizerScheduler, OptimizerSettings
 
@@ -156,8 +164,14 @@ class RateDriver:
         arrives as a partial, is built once for each.
         """
         learning_rate: Any = settings.learning_rate
+        warn_of_long_warmup(learning_rate, self.steps)
         if not isinstance(learning_rate, partial):
             return dict.fromkeys(names, self.build_scaled_schedule(learning_rate, settings, names[0]))
+        optimizer_lr = getattr(settings.optimizer, "keywords", {}).get("lr")
+        max_lr = learning_rate.keywords.get("max_lr")
+        if makes_instance_of(learning_rate, OneCycleLR, CyclicLR) and optimizer_lr not in (None, max_lr):
+            name = learning_rate.func.__name__
+            log.info(f"{name}'s `max_lr` of {max_lr} sets the rate, and not the optimizer's {optimizer_lr}")
         with errors_under("learning_rate"):
             return {
                 name: build_named_scheduler(
@@ -186,6 +200,22 @@ class RateDriver:
                 warn_of_two_rates(innermost_schedule, getattr(settings.optimizer, "keywords", {}).get("lr"))
             innermost_schedule.bind(ScheduleDefaults(base_lr, self.epochs, self.steps))
         return ScaledSchedule(schedule, base_lr)
+
+
+def warn_of_long_warmup(schedule: Any, steps: int | None) -> None:
+    """Warn if a run of `steps` steps ends during its warm-up.
+
+    That is no error, since a file is often tried for a few steps, and a finished run can be made longer.
+    """
+    lengths = [factory.keywords.get("num_warmup_steps") for factory in factories_in(schedule)]
+    lengths += [
+        inner.steps for inner in with_inner_schedules(schedule) if isinstance(inner, LinearWarmup | WarmupLR)
+    ]
+    for length in lengths:
+        if steps and isinstance(length, int) and length >= steps:
+            log.warning(
+                f"the warm-up has {length} steps and the run only {steps}, so it ends while warming up"
+            )
 
 
 def warn_of_two_rates(schedule: Schedule, optimizer_lr: float | None) -> None:

@@ -86,6 +86,7 @@ class OptimizerSettings:
         """Start with no record of which optimizer was created for which module."""
         self.whole_model: nn.Module | None = None
         self.made_for: dict[Optimizer, nn.Module] = {}  # the module that each optimizer was created for
+        self.is_rate_used: bool | None = None  # whether a group has the optimizer's `lr`, once one is built
 
     def begin_run(self, model: nn.Module) -> None:
         """Remember the run's whole model. Call this before any optimizer is created.
@@ -116,6 +117,7 @@ class OptimizerSettings:
                 "no `optimizer` is named; add one, or make it in a Trainer's `build_optimizers`"
             )
         groups = self.split_into_groups(parameters, model)
+        self.is_rate_used = self.is_rate_used or any("lr" not in group for group in groups)
         # A user's optimizer may depend on its parameters' shapes, or have side effects, so it is not tried.
         if getattr(self.optimizer, "func", self.optimizer).__module__.startswith("torch."):
             dry_run_optimizer(self.optimizer, groups, sparse_parameters(model), self.check_groups)

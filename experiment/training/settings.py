@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
@@ -46,6 +46,7 @@ class TrainSettings:
             saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
         unfreeze: Maps names of frozen parts to the number of steps or epochs after which they start to train.
+        modes: Maps names or classes of modules to their mode during training. `eval` turns dropout off.
         activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         sharding: With several processes, shard the model with FSDP: `full`, `hybrid` or a mapping of options.
@@ -72,6 +73,7 @@ class TrainSettings:
     unfreeze: dict[str, Annotated[Interval, AfterValidator(require_steps_or_epochs)]] = field(
         default_factory=dict
     )
+    modes: dict[str, Literal["train", "eval"]] = field(default_factory=dict)
     activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
     sharding: Strategy | Sharding | None = None

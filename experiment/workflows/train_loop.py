@@ -22,9 +22,10 @@ from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
-from experiment.optim.errors import OptimizerError
+from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.optim.optimizers import Optimizers
+from experiment.optim.own_rates import require_rate_not_overridden
 from experiment.provenance.record import MadeFrom
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
@@ -35,12 +36,14 @@ from experiment.training.batches import StepBatches
 from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
+from experiment.training.frozen_copies import FrozenCopyCheck
 from experiment.training.hooks import Hooks, Trace
 from experiment.training.label_check import LabelCheck
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.model_edits import ModelEdits
 from experiment.training.monitors import BEST_KEY, Follower, Monitors
+from experiment.training.rank_allocation import rank_allocations
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopper
 from experiment.training.trainer import RunContext, Trainer
@@ -75,6 +78,11 @@ def build_loop(
     hooks = Hooks(
         [*list_hooks(setup, optimizers, unfreezing), *build_label_checks(setup, updater)], experiment.trainer
     )
+    allocations = rank_allocations(model, setup.length.steps)
+    for allocation in allocations:  # They come after the user's hooks, which may make the same call.
+        hooks.add(allocation)
+    if not settings.modes:
+        hooks.add(FrozenCopyCheck(updater, parallelism))
     by_epoch = bool(hooks.having("before_epoch") or hooks.having("after_epoch"))
     batches = StepBatches(
         setup.feed, progress.position, setup.group.share, settings.accumulate, timer, by_epoch
@@ -96,7 +104,7 @@ def build_loop(
         batches=batches,
         updater=updater,
         components=stateful_components(
-            settings.model_saver, [*setup.config.components(), unfreezing], saved_elsewhere
+            settings.model_saver, [*setup.config.components(), unfreezing, *allocations], saved_elsewhere
         ),
         parallelism=parallelism,
     )
@@ -233,6 +241,8 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
     try:
         with collector_paused():  # torch imports its whole compiler when the first optimizer is made.
             trainer.connect_to_run(context)
+        if not setup.progress.step:
+            require_rates_in_use(setup)
         for optimizer in trainer.optimizers.values():  # Its hooks must come before those of master weights.
             setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
         return Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
@@ -240,6 +250,19 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
         raise InputError(
             f"{describe_location(setup.config, 'train', 'scheduler', *error.keys)}: {error}"
         ) from None
+
+
+def require_rates_in_use(setup: Setup) -> None:
+    """Raise OptimizerError if an optimizer's `lr` is overridden, although each parameter has another rate."""
+    if setup.experiment.hooks and not all(parameter.requires_grad for parameter in setup.model.parameters()):
+        return  # A hook may unfreeze parameters that take the optimizer's rate.
+    scheduler, call = setup.settings.scheduler, setup.config.settings.train.scheduler.call
+    if call and scheduler.is_rate_used is False:
+        require_rate_not_overridden(call)
+    for name, part in scheduler.parts.items():
+        if call and part.is_rate_used is False:
+            with errors_under("parts", name):
+                require_rate_not_overridden(call.arguments["parts"][name])
 
 
 def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | None) -> list[Any]:

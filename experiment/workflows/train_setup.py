@@ -33,7 +33,7 @@ from experiment.model.activations import activation_checkpointing
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
-from experiment.model.modes import prepare_for_training
+from experiment.model.modes import prepare_for_training, set_declared_modes
 from experiment.model.weights import load_pretrained, load_strictly
 from experiment.provenance.record import MadeFrom
 from experiment.provenance.sources import Sources
@@ -103,6 +103,7 @@ def build_setup(
     else:
         parent = load_initial_weights(model, config, settings, start, group)
     frozen_modules = prepare_for_training(model, settings.frozen)
+    set_declared_modes(model, settings.modes, frozen_modules)
     stack.enter_context(activation_checkpointing(model, settings.activation_checkpointing))
     parallelism.prepare_model(model)
     stack.callback(parallelism.close)

@@ -78,11 +78,13 @@ def test_arguments_stay_only_if_the_new_name_finds_the_same_class(name, width):
 
 
 @pytest.mark.parametrize(("name", "keys"), [("torch.optim.SGD", {"lr", "momentum"}), ("mine.SGD", set())])
-def test_optimizer_args_stay_only_with_the_same_optimizer(name, keys):
+def test_a_later_file_keeps_optimizer_args_only_with_the_same_optimizer(name, keys):
     write("mine.py", "import torch\nclass SGD(torch.optim.SGD): ...")
     file = variant("train: {scheduler: {optimizer: SGD, optimizer_args: {lr: 0.1, momentum: 0.9}}}")
-    config = ExperimentConfig(file, [f"train.scheduler.optimizer={name}"])
-    assert config.settings.at_path("train.scheduler.optimizer").arguments.keys() == keys
+    later = write("later.yaml", f"{{import: [variant.yaml], train: {{scheduler: {{optimizer: {name}}}}}}}")
+    assert ExperimentConfig(later).settings.at_path("train.scheduler.optimizer").arguments.keys() == keys
+    overridden = ExperimentConfig(file, [f"train.scheduler.optimizer={name}"])
+    assert overridden.settings.at_path("train.scheduler.optimizer").arguments.keys() == {"lr", "momentum"}
 
 
 def test_attributes_that_built_ins_use_for_the_check_mean_nothing_on_a_users_class():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from concern.errors import InputError
 from experiment.model.modes import prepare_for_training
 from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, column, log, train, weights
 
@@ -108,3 +109,49 @@ def test_a_gradient_that_no_optimizer_takes_gets_one_warning(project):
     """)
     train("hooks=[NewHead]", "logger.log_interval=5")
     assert log().count("no optimizer of the run has them: last.weight, last.bias") == 1
+
+
+COMPARING = """
+    import copy
+
+    class Comparing(nn.Module):
+        def __init__(self, dropout: float = 0.5, from_hub: bool = True, shift: float = 0, scale: float = 1):
+            super().__init__()
+            self.policy = nn.Sequential(nn.Linear(2, 8), nn.Dropout(dropout), nn.Linear(8, 2))
+            self.policy.train(not from_hub)
+            self.reference = copy.deepcopy(self.policy).eval().requires_grad_(False)
+            self.reference[0].weight *= scale
+            self.shift = shift
+
+        def forward(self, batch, training=True):
+            gap = self.policy(batch["x"]) - self.reference(batch["x"] + self.shift)
+            return (gap.square().mean(), gap) if training else gap
+"""
+
+
+@pytest.mark.parametrize("compile", ["false", "{backend: eager}"])
+def test_dropout_is_not_turned_on_in_a_model_that_is_compared_with_its_frozen_copy(project, compile):
+    add_parts(COMPARING)
+    with pytest.raises(InputError, match=r"dropout makes `policy` differ .*`train.modes: {policy: eval}`"):
+        train("structure.builder.model=Comparing", f"train.compile={compile}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "modes", "is_equal", "is_told"),
+    [
+        ("", "{policy: eval}", True, False),
+        ("", "{Dropout: eval}", True, False),
+        ("", "{policy: train}", False, False),
+        ("dropout: 0", "{}", True, False),
+        ("shift: 1", "{}", False, False),
+        ("scale: 2", "{}", False, False),
+        ("from_hub: false", "{}", False, True),
+    ],
+)
+def test_declared_modes_and_other_comparisons_train(project, arguments, modes, is_equal, is_told):
+    add_parts(COMPARING)
+    result = train(
+        f"structure.builder.model={{class: Comparing, {arguments}}}", f"train.modes={modes}", "train.steps=1"
+    )
+    assert (column(result, "loss") == [0]) == is_equal
+    assert ("turns it off" in log()) == is_told

@@ -12,7 +12,7 @@ from experiment.tuning.search_check import check_search
 from experiment.tuning.sweep import check_sweep
 from labrig import flags
 from labrig.commands.shared import load_config_from
-from tests.support import add_parts, column, command, only_mistake, rows, train, variant, write
+from tests.support import add_parts, column, command, log, only_mistake, rows, train, variant, write
 
 RATE, SCHEDULE = "train.scheduler.optimizer_args.lr", "train.scheduler.learning_rate"
 PARTS = """
@@ -165,3 +165,40 @@ def test_a_momentum_or_a_parts_rate_that_the_schedule_overrules_is_refused():
 def test_other_settings_without_effect_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         train(f"train.scheduler={{{settings}}}")
+
+
+def test_only_the_cycled_one_of_the_betas_is_refused():
+    cycle = [f"{SCHEDULE}={{class: OneCycleLR, max_lr: 1}}", "train.scheduler.optimizer=AdamW"]
+    betas = "train.scheduler.optimizer_args.betas"
+    assert "first of `betas`" in only_mistake("points.yaml", *cycle, f"{betas}=[0.5, 0.999]")
+    assert ExperimentConfig("points.yaml", [*cycle, f"{betas}=[0.9, 0.95]"])
+
+
+def test_a_rate_that_is_laid_over_groups_with_their_own_is_refused():
+    groups = f"{{first: {{lr: 0.2}}, last: {{lr: '${{{RATE}}}'}}}}"
+    file = variant("train: {steps: 1, scheduler: {parameter_groups: {first: {lr: 0.2}, last: {lr: 0.3}}}}")
+    assert column(train(file=file), "lr") == [0.2]
+    with pytest.raises(InputError, match="no parameter takes its rate"):
+        train(f"{RATE}=0.5", file=file)
+    file = variant(f"train: {{steps: 1, scheduler: {{parameter_groups: {groups}}}}}")
+    assert column(train(f"{RATE}=0.5", file=file), "lr_1") == [0.5]
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_a_run_that_ends_while_warming_up_says_so(steps):
+    train(f"{SCHEDULE}={{class: WarmupLR, steps: 4}}", f"train.steps={steps}")
+    assert ("the warm-up has 4 steps" in log()) == (steps == 4)
+
+
+def test_another_optimizer_keeps_the_arguments_that_it_takes():
+    def arguments(*overrides, **values):
+        flag_values = {flag: values[flag.key] for flag in flags.TRAIN if flag.key in values}
+        config = load_config_from(["variant.yaml"], list(overrides), flag_values)
+        return config.settings.train.scheduler.optimizer.arguments
+
+    variant("train: {scheduler: {optimizer_args: {weight_decay: 0.5}}}")
+    assert arguments(optimizer="AdamW") == {"lr": 0.1, "weight_decay": 0.5}
+    assert arguments(optimizer="AdamW", lr="0.01") == {"lr": 0.01, "weight_decay": 0.5}
+    choice = "train.scheduler.optimizer=RMSprop"
+    assert arguments(f"{RATE}=0.2", choice) == {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.5}
+    assert arguments("train.scheduler={optimizer: Adam, optimizer_args: {eps: 0.1}}") == {"eps": 0.1}
