@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,11 @@ from concern.errors import RunError
 from concern.meters import RunningMeans
 from concern.tensors import map_tensors
 from experiment.distributed.group import Group
+from experiment.run.logger import RunLogger
+from experiment.run.progress import Progress
 from experiment.training.device_step import StepOutput
+from experiment.training.stopping import Stopped
+from experiment.training.trail import Trail
 
 log = logging.getLogger("labrig")
 
@@ -52,7 +57,10 @@ class StepMetrics:
         self.reads_at_once = device.type == "cpu"
         self.group = group
         self.unread: list[Update] = []
+        self.unread_epochs: list[int] = []
         self.means = RunningMeans()
+        self.trail = Trail()
+        self.progress = Progress()  # Inside `logging_trail`, this is the run's progress.
         self.skipped = 0
         self.streaks: dict[str, int] = {}  # This counts each optimizer's skipped updates in a row.
 
@@ -62,11 +70,12 @@ class StepMetrics:
         When training on a CPU, they are read immediately. On a GPU the update is queued, to avoid a sync.
         """
         if self.reads_at_once:
-            self.read(update)
+            self.read(update, self.progress.epoch)
             return
         # The model may go on writing to a tensor that it gave as a metric.
         output = update.output._replace(values=map_tensors(update.output.values, Tensor.clone))
         self.unread.append(update._replace(output=output))
+        self.unread_epochs.append(self.progress.epoch)
         # `skipped` is a bool only if the host has synced already, so reporting the skip now costs nothing.
         if len(self.unread) >= MAX_QUEUED_UPDATES or output.skipped is True:
             self.read_queue()
@@ -74,11 +83,12 @@ class StepMetrics:
     def read_queue(self) -> None:
         """Copy the values of all queued updates from the device together, and read each update."""
         updates, self.unread = self.unread, []
+        epochs, self.unread_epochs = self.unread_epochs, []
         outputs = as_numbers([update.output for update in updates])
-        for update, output in zip(updates, outputs, strict=True):
-            self.read(update._replace(output=output))
+        for update, output, epoch in zip(updates, outputs, epochs, strict=True):
+            self.read(update._replace(output=output), epoch)
 
-    def read(self, update: Update) -> None:
+    def read(self, update: Update, epoch: int) -> None:
         """Add an update's loss, metrics and gradient norm to the means, or report that it was skipped."""
         output = update.output
         if output.skipped:
@@ -86,12 +96,16 @@ class StepMetrics:
             return
         self.streaks[update.optimizer] = 0
         prefix = f"{update.optimizer}/" if update.optimizer else ""
+        weighted_values = []
         for weight, values in zip(update.weights, output.values, strict=True):
             if weight:  # It is 0 in a process that got no sample of a short batch.
                 for name, value in values.items():
-                    self.means.add(prefix + name, float(value), weight)
+                    weighted_values.append((prefix + name, float(value), weight))
         if output.grad_norm is not None:
-            self.means.add(f"{prefix}grad_norm", float(output.grad_norm))
+            weighted_values.append((f"{prefix}grad_norm", float(output.grad_norm), 1))
+        for name, value, weight in weighted_values:
+            self.means.add(name, value, weight)
+        self.trail.add(update.step, epoch, weighted_values)
 
     def report_skip(self, update: Update) -> None:
         """Warn that an update was skipped for NaN or infinity, and raise Diverged after too many in a row.
@@ -121,6 +135,26 @@ class StepMetrics:
                 f"{streak} updates in a row were not finite, the last at step {update.step}: {cause}. "
                 "Lower the learning rate, set `train.clip_norm`, or look at those samples."
             )
+
+    @contextmanager
+    def logging_trail(self, logger: RunLogger) -> Iterator[None]:
+        """If training fails inside the block, log the values of the steps that led up to the failure.
+
+        Of several processes, only one may have failed, unless the run has diverged. Nothing is logged then.
+        """
+        self.progress = logger.progress
+        try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:
+            has_diverged = isinstance(error, Diverged)
+            if has_diverged or self.group.size == 1:
+                with suppress(Exception):  # The device or the disk may have failed, which `error` reports.
+                    self.read_queue()
+                with suppress(OSError):
+                    self.trail.log(logger, self.group, has_diverged)
+            raise
 
     def take_means(self) -> dict[str, float]:
         """Return the means over all processes since the last call, and reset them.

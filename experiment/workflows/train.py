@@ -107,7 +107,7 @@ def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
     setup.timer.restart()
     outcome: dict[str, Any]
     try:
-        with closing(loop.checkpointer):
+        with closing(loop.checkpointer), loop.updater.metrics.logging_trail(loop.logger):
             loop.run()
         evaluation: Scores = {}
         if setup.evaluation:

@@ -23,6 +23,7 @@ from experiment.run.folder import RunFolder, model_folder
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
 from experiment.run.scores import BestScore
+from experiment.training.trail import DIVERGING
 from experiment.workflows.folds import folds_of
 from experiment.workflows.run_data import write_manifest
 from experiment.workflows.train_record import write_code
@@ -218,6 +219,8 @@ def was_logged_before(checkpoint: dict[str, Any], row: Row) -> bool:
 
     The row's step and split decide, and not its position in the file, which an edit may have changed.
     """
+    if row.get(DIVERGING):  # Such a row was written when the run failed, whatever its step.
+        return False
     progress = checkpoint["progress"]
     if row["step"] != progress["step"]:
         return row["step"] < progress["step"]
