@@ -58,6 +58,7 @@ class Experiment:
         version: The number of the run; by default the next, or the newest to resume or score.
         load_root: The folder that replaces `$load_root$` in the file's values.
         not_secret: The keys whose values labrig takes for secrets by mistake, and is to store as they are.
+        unchecked: The keys whose values go to a library as they are, whatever its annotations say.
         device: The device to run on. `auto` is CUDA if it is available, and otherwise the CPU.
         precision: The precision of the forward pass.
         tf32: Whether a GPU may round float32 to TF32; by default only in convolutions, as in torch.
@@ -86,6 +87,7 @@ class Experiment:
     version: NonNegativeInt | None = None
     load_root: Path = Path("datasets")
     not_secret: Sequence[str] = ()
+    unchecked: Sequence[str] = ()
     device: Annotated[str, AfterValidator(validate_device_name)] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool | None = None

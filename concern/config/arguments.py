@@ -26,6 +26,7 @@ from concern.config.signature import REQUIRED, Parameter, is_configurable, signa
 from concern.config.supplied import settable_parameters
 from concern.config.syntax import ARGUMENT_SUFFIXES, unescape_key
 from concern.config.value_types import ANYTHING, NULL, AcceptedTypes, ComponentType, describe_types
+from concern.config.wider_types import is_from_library, is_listed
 from concern.errors import nearest, suggest
 
 # A file may give a component's arguments under a sibling key: `model_args` or `model_kwargs` for `model`.
@@ -132,12 +133,21 @@ class ArgumentChecker:
         if not parameter.is_required and is_unset(node, parameter.accepted_types):
             argument.remove_from_tree()
             return
-        plan = self.check_value(node, parameter.accepted_types, argument.path, args_entries)
+        accepted_types = (ANYTHING,) if self.is_unchecked(argument) else parameter.accepted_types
+        plan = self.check_value(node, accepted_types, argument.path, args_entries)
         self.call.arguments[key] = plan
         self.call.nodes[key] = node
         if parameter.no_effect and plan:
             problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
             self.report.warn(argument.entry.key.origin, argument.path, problem, "remove it")
+
+    def is_unchecked(self, argument: WrittenArgument) -> bool:
+        """Return whether a library's argument is in the list `unchecked`, by its key or its dotted path."""
+        root = self.context.definitions.get(ROOT)
+        listed = root.get("unchecked") if isinstance(root, MappingNode) else None
+        if not (isinstance(listed, ListNode) and is_from_library(self.call.component)):
+            return False
+        return is_listed(argument.path, [item.text for item in listed.items if isinstance(item, Scalar)])
 
     def collect_mapping(self, mapping: MappingNode, path: KeyPath) -> None:
         """Record each key of `mapping` as an argument of the component.

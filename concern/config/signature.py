@@ -16,6 +16,7 @@ from concern.config.libraries import imported_member
 from concern.config.markers import NoEffect, find_marker
 from concern.config.registry import Component
 from concern.config.value_types import AcceptedTypes, ComponentType, parse_annotation
+from concern.config.wider_types import parameter_types
 
 REQUIRED = inspect.Parameter.empty
 DOCUMENTED_ARGUMENT = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)
@@ -108,7 +109,7 @@ def declared_signature(component: Component) -> Signature:
         elif parameter.kind is parameter.VAR_POSITIONAL:
             signature.parameters[name] = Parameter(parse_annotation(list[annotation]), (), parameter.kind)  # type: ignore[valid-type]
         else:
-            accepted_types = parse_annotation(annotation)
+            accepted_types = parameter_types(component, name, annotation)
             if parameter.default is None:
                 accepted_types += parse_annotation(None)
             no_effect = find_marker(NoEffect, getattr(annotation, "__metadata__", ()))
