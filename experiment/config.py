@@ -1,5 +1,6 @@
 """Loading and checking an experiment, from which each command builds only the components that it needs."""
 
+import copy
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,8 +26,10 @@ from concern.files import display_path
 from concern.masking import masking_output
 from concern.seeding import seed_globals
 from experiment.catalogue import RECIPES, locate, new_registry
+from experiment.evaluation.implied_keys import implied_representer_key
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
+from experiment.model.ignored_keys import refuse_ignored_keys
 from experiment.model.layout import to_channels_last
 from experiment.provenance.hub import HubRevisions
 from experiment.provenance.libraries import library_versions
@@ -145,7 +148,8 @@ class ExperimentConfig:
             run_code = RunCode.find(source_run, records_of(source_run)[-1])
         self.code_choice = code_choice
         self.run_code = run_code
-        self.document = self.check(runs_by_file)
+        self.implied_note: str | None = None
+        self.document = self.with_implied_keys(self.check(runs_by_file), runs_by_file)
         self.hub = HubRevisions(self.document.plan)
         project = Relocation(source_run).project() if source_run else None
         self.working_directory = project if project and not project.samefile(".") else None
@@ -174,20 +178,21 @@ class ExperimentConfig:
         """The run's copy of the code that this experiment imports, or None if it imports today's files."""
         return self.run_code.saved if self.run_code and self.code_choice != "current" else None
 
-    def check(self, runs_by_file: Mapping[Path, Path]) -> Document:
+    def check(self, runs_by_file: Mapping[Path, Path], *implied: Overrides) -> Document:
         """Read the sources with all overrides, and return the checked document, or raise ConfigError.
 
         `runs_by_file` gives the run folder of each source that is a run's config.yaml. If that run was moved,
-        the paths in its config.yaml are adjusted to the new location.
+        the paths in its config.yaml are adjusted to the new location. `implied` are overrides to apply last.
         """
         sources, overrides, shorthands, _ = self.arguments
         relocations = {file: Relocation(run) for file, run in runs_by_file.items()}
         registry = new_registry()
         registry.saved_code = self.saved_code
+        later_overrides = [*self.later_overrides, *implied]
         try:
             with masking_output():  # The check imports the user's code.
                 document = load_document(
-                    sources, Experiment, registry, overrides, shorthands, self.later_overrides, relocations
+                    sources, Experiment, registry, overrides, shorthands, later_overrides, relocations
                 )
         except Exception as error:
             if not (self.run_code and self.run_code.edited and self.run_code.saved):
@@ -204,6 +209,26 @@ class ExperimentConfig:
         document.forget("version")
         document.forget("train", "checkpoint", "resume")
         return document
+
+    def with_implied_keys(self, document: Document, runs_by_file: Mapping[Path, Path]) -> Document:
+        """Return the document with the representer's key that the data processes imply, if there is one.
+
+        The key is added as an override, so that config.yaml, checkpoints and exports all record it.
+        """
+        settings = ExperimentView(document.plan)
+        representer, loader = settings.structure.representer, settings.train.data_loader.call
+        run = self.run_code.run if self.run_code else None
+        if representer is None:
+            return document
+        if not (implied := implied_representer_key(document, representer, loader, run)):
+            return document
+        key, value = implied
+        self.implied_note = f"`structure.representer.{key}` is {value} by default, as in the training data"
+        if representer.ready_made is None:
+            return self.check(runs_by_file, {f"structure.representer.{key}": value})
+        completed = copy.copy(representer.ready_made)
+        setattr(completed, key, value)
+        return self.check(runs_by_file, {"structure.representer": completed})
 
     def new_run_locator(self, source_runs: Sequence[Path]) -> RunLocator:
         """Return the RunLocator that finds this experiment's run folders.
@@ -236,10 +261,10 @@ class ExperimentConfig:
     def with_code(self, choice: CodeChoice | None, run_code: RunCode | None) -> "ExperimentConfig":
         """Return the same experiment with the hub revisions of `run_code`, and the code that `choice` says.
 
-        The experiment is read and checked again only if that changes the code that it imports.
+        The experiment is read and checked again only if that may change its code or an implied key.
         """
         saved_code = run_code.saved if run_code and choice != "current" else None
-        if saved_code != self.saved_code:
+        if saved_code != self.saved_code or (self.implied_note and run_code != self.run_code):
             return ExperimentConfig(*self.arguments, self.later_overrides, choice, run_code)
         self.pin(run_code, choice)
         return self
@@ -362,7 +387,11 @@ class ExperimentConfig:
                 self.construction.build(self.settings.structure.builder)
         fields = self.document.plan.arguments | {"cmd": self.flags} | replacements
         arguments = {key: value for key, value in fields.items() if value is not None}
-        return self.construction.build(replace(self.document.plan, arguments=arguments))
+        experiment = self.construction.build(replace(self.document.plan, arguments=arguments))
+        refuse_ignored_keys(self.construction.built, fields.get("unchecked", ()))
+        if self.implied_note:
+            log.info(self.implied_note)
+        return experiment
 
     def components(self) -> list[Any]:
         """Return all components built so far, sorted by key path.

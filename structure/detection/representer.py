@@ -80,10 +80,11 @@ class SegDetectorRepresenter:
         box_thresh: The minimum mean probability of a region.
         max_candidates: The maximum number of regions in an image; the best-scoring are kept.
         polygon: Return outlines instead of rotated rectangles.
-        grow_ratio: A region grows by this × area / perimeter; by default 1.5, or 2 for polygons.
+        grow_ratio: Without `shrink_ratio`, a region grows by this × area / perimeter; by default 1.5, or 2
+            for polygons.
         dest: Which of a model's maps to read, if it returns several.
         shrink_ratio: An alternative to `grow_ratio`: undo the shrinking of MakeSegDetectionData at this
-            ratio.
+            ratio. By default it is the ratio in the training data's processes, except in a file of DB's.
     """
 
     thresh: Fraction = 0.3
@@ -96,6 +97,7 @@ class SegDetectorRepresenter:
 
     labrig_task = "detection"
     alternatives = ("grow_ratio", "shrink_ratio")
+    undoes = ("MakeSegDetectionData", "shrink_ratio")
 
     def __post_init__(self) -> None:
         """Raise InputError if both ways of growing a shrunk text region to its full size are set."""
