@@ -15,7 +15,7 @@ from concern.interval import Duration
 from concern.logger import Logger
 from data.classes import match_classes, unite_classes
 from data.loading.loader import DataLoader
-from data.loading.several import SeveralLoaders
+from data.loading.several_feed import SeveralLoaders
 from data.loading.stream_cuts import keep_cuts_apart
 from data.splitting import split_objections
 from experiment.distributed.devices import validate_device_name

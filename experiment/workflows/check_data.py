@@ -16,7 +16,7 @@ from data.dataset_interface import has_contact_sheet, has_survey
 from data.drawing import draw_function
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position
-from data.loading.several import SeveralLoaders
+from data.loading.several_feed import SeveralLoaders
 from experiment.config import ExperimentConfig
 from experiment.workflows.run_data import RunData
 

@@ -57,7 +57,7 @@ def hanging(project, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("kind", "step"), [("Hanging", 2), ("HangingStream", 1)])
+@pytest.mark.parametrize(("kind", "step"), [("Hanging", 2), ("HangingStream", 2)])
 def test_a_signal_saves_a_run_whose_dataset_hangs(hanging, kind, step):
     words = [f"points={{class: {kind}, size: 40}}", *IN_ORDER]
     result = hanging("signal", *words)
