@@ -20,6 +20,7 @@ LABRIG = str(Path(sys.executable).with_name("labrig"))
 RUN = Path("workspace/points/version_0")
 AUTO = "train.checkpoint.resume=auto"
 EVERY_STEP = "logger.log_interval=1"
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 # A variant of points.yaml with much that a resume could get wrong.
 HARD = """
     define: [{name: points, class: NoisyPoints, size: 60}]

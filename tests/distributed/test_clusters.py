@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.run import get_args_parser
 
 from concern import parent_process
 from concern.errors import InputError
@@ -118,6 +119,8 @@ def test_a_suspended_process_is_named():
 
 def test_sigusr1_saves_under_torchrun_as_the_docs_have_it():
     flag = re.search(r"--signals-to-handle[ =]\S+\w", (ROOT / "docs/processes.md").read_text())[0].split()
+    if flag[0] not in get_args_parser().format_help():
+        pytest.skip(f"this torchrun lacks {flag[0]}")
     torchrun = [
         TORCHRUN,
         "--nproc-per-node=2",

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import labrig
-from tests.support import only_mistake, train
+from tests.support import needs_muon, only_mistake, train
 
 
 def tokens():
@@ -93,7 +93,7 @@ def test_the_check_finds_arguments_that_torch_would_trip_over(project, override,
     "scheduler",
     [
         "{optimizer: SparseAdam}",
-        "{optimizer: Muon}",
+        pytest.param("{optimizer: Muon}", marks=needs_muon),
         "{optimizer: Adam, parameter_groups: {last: {betas: [0.9]}}}",
         "{learning_rate: {class: BuiltinLearningRate, klass: OneCycleLR, kwargs: {max_lr: [1, 2]}}}",
     ],

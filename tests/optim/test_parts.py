@@ -10,6 +10,7 @@ from tests.support import (
     add_parts,
     checkpoint,
     column,
+    needs_muon,
     only_mistake,
     same,
     straight_and_resumed,
@@ -94,6 +95,7 @@ def test_two_like_optimizers_equal_one(project, overrides):
     assert same(weights(one.folder), weights(two.folder))
 
 
+@needs_muon
 def test_ndim_gives_a_part_only_the_matrices(project):
     result = train(file=small("scheduler: {parts: {muon: {parameters: ['*'], ndim: 2, optimizer: Muon}}}"))
     assert {name: one["parameters"] for name, one in checkpoint(result.checkpoint)["optimizers"].items()} == {
