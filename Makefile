@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-pytest: .venv/installed-dev
+pytest: .venv/compiled
 	$(BIN)/pytest $(PARALLEL)
 
 # Runs the tests with each library at its lower bound. Those that only `dev` names, and indirect ones, are recent,
@@ -40,6 +40,11 @@ test-lowest:
 	$(LOWEST)/bin/pytest $(PARALLEL)
 	$(INSTALL_LOWEST) --constraint $(LOWEST)/bounds.txt huggingface_hub safetensors
 	$(LOWEST)/bin/pytest $(PARALLEL) tests/backbones tests/checkpoints/test_reading.py tests/inference
+
+# This compiles the modules that the tests import, which each of the three workers would otherwise do at once.
+.venv/compiled: .venv/installed-dev
+	$(BIN)/pytest --collect-only --quiet > /dev/null || true
+	touch $@
 
 .venv/installed-torch:
 	$(PYTHON) -m venv .venv

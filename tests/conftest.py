@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,17 @@ settings.load_profile("seeded")
 # Tests run side by side. Those about threads ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Take the folders that labrig added for a test off `sys.path`. Hundreds would slow every later run."""
+    folder = item.funcargs.get("tmp_path")
+    try:
+        return (yield)
+    finally:
+        if folder:
+            sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(folder)]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Starting the `labrig` command in a process that has torch imported already, to save seconds each time."""
+"""Starting the `labrig` command in a process that has done its imports, to save seconds each time."""
 
 import gc
 import multiprocessing
@@ -7,16 +7,21 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
+from multiprocessing import forkserver
 from pathlib import Path
 
 SERVER = multiprocessing.get_context("forkserver")
 LIBRARIES = "torch torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint "
-LIBRARIES += "pydantic.main yaml anyconfig PIL.Image cv2 shapely tensorboardX"
+LIBRARIES += "pydantic.main yaml anyconfig PIL.Image cv2 shapely tensorboardX "
+LIBRARIES += "labrig.cli labrig.api labrig.commands.train experiment.workflows.train"
 SERVER.set_forkserver_preload(LIBRARIES.split())
 FIRST_PATH = list(sys.path)  # before any test's project joins it
 
 
 def start_script(words, environment, outputs):
+    with chdir(Path(__file__).parent.parent):  # The server imports from its working directory first.
+        forkserver.ensure_running()
     process = SERVER.Process(target=become, args=(words, environment, outputs, FIRST_PATH))
     process.start()
     return process
