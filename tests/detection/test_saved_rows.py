@@ -1,11 +1,14 @@
 """Rows of coordinates as spreadsheets save them."""
 
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from data.detection.formats.rows import has_stray_fifth_point, read_rows
 from data.detection.formats.yolo import read_yolo
+from experiment.tasks.documents.outputs.records import row_with_text
 
 BOX = [10.5, 20, 90, 20, 90, 40, 10.5, 40]
 COMMAS = "10.5,20,90,20,90,40,10.5,40"
@@ -61,3 +64,9 @@ def test_a_price_with_its_currency_is_no_fifth_point_among_polygons():
 def test_yolo_may_have_decimal_commas():
     (region,) = read_yolo("0 0,5 0,5 0,5 1", "a.txt", [])
     assert region.polygon.tolist() == [[0.25, 0], [0.75, 0], [0.75, 1], [0.25, 1]]
+
+
+@pytest.mark.parametrize("text", ['"a""b"', '"Stop"', '"1,5"', "1,5", '3" nail'])
+def test_a_written_row_is_read_back(text):
+    row = row_with_text(SimpleNamespace(points=np.reshape(BOX, (4, 2)), text=text))
+    assert [region.text for region in read(row)[0]] == [text]

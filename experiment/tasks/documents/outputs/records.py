@@ -31,7 +31,8 @@ def row_with_text(region: Region) -> str:
     text = printable(region.text)
     bare_row = Row(f"{coordinates},{text}")
     points = len(region.points)
-    if "," in text and (bare_row.number_count // 2 != points or bare_row.region(points).text != text):
+    is_misread = bare_row.number_count // 2 != points or bare_row.region(points).text != text
+    if is_misread and ("," in text or '"' in text):
         text = '"' + text.replace('"', '""') + '"'
     return f"{coordinates},{text}"
 
