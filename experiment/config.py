@@ -25,6 +25,7 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.masking import masking_output
 from concern.seeding import seed_globals
+from data.files.hub_loading import adapt_loader
 from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.evaluation.implied_keys import implied_representer_key
 from experiment.experiment import Experiment
@@ -368,7 +369,7 @@ class ExperimentConfig:
 
         Its cache is empty, and it seeds the generators for each component from that component's key path.
         """
-        return ObservedConstruction(self.seed_for, self.flags, self.in_working_directory)
+        return ObservedConstruction(self.seed_for, self.flags, self.in_working_directory, adapt_loader)
 
     def build(
         self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any

@@ -9,7 +9,9 @@ import pytest
 import labrig
 from data.files import hub_loading
 from data.text.rows import tokenize_rows
+from experiment.config import ExperimentConfig
 from tests.hub.test_datasets import datasets  # noqa: F401
+from tests.support import variant
 
 pytestmark = [pytest.mark.xdist_group("hub"), pytest.mark.usefixtures("datasets")]
 
@@ -149,3 +151,12 @@ def test_what_the_library_reads_alone_names_the_key_that_it_needs():
         tokenized(load(data_files="rows.csv.gz"))
     with pytest.raises(labrig.InputError, match="`keep_default_na: false`"):
         tokenized(load(data_files="rows.csv.gz", sep=";"), label_names=["None"])
+
+
+def test_an_experiment_file_reads_its_table_in_this_way():
+    Path("rows.csv").write_text("x;y\nNA;0,5\n")
+    dataset = "{class: datasets.load_dataset, path: csv, data_files: rows.csv, split: train}"
+    file = variant(f"train: {{data_loader: {{dataset: {dataset}}}}}")
+    config = ExperimentConfig(file)
+    rows = config.construction.build(config.settings.train.data_loader.dataset)
+    assert rows.to_list() == [{"x": "NA", "y": 0.5}]
