@@ -1,7 +1,9 @@
 """A run's report.html, which is one page with no script and no link to any other file."""
 
+import re
 import shlex
 from collections import defaultdict
+from contextlib import suppress
 from datetime import timedelta
 from html import escape
 from itertools import cycle
@@ -17,6 +19,8 @@ from experiment.reporting.runs import Run
 from experiment.run.folder import WORST
 
 MAX_CHARTS = 60
+MAX_WARNINGS = 30
+LOGGED_WARNING = re.compile(r"[-\d]+ [:\d]+ WARNING (.*)")
 PHASE_TITLES = {"data": "waiting for data", "exchange": "exchanging gradients", "update": "updating weights"}
 NO_WORST_SAMPLES = "None are saved. That takes `validation.visualize` and a measurer with `sample_errors`."
 
@@ -33,6 +37,7 @@ def report_html(run: Run) -> str:
     """Return the whole page of a run's report."""
     sections = {
         "Scores": scores_html(run),
+        "Warnings": warnings_html(run),
         "Curves": curves_html(run),
         "Worst validation samples": latest_galleries(run.folder, WORST, run.step)
         or html_note(NO_WORST_SAMPLES),
@@ -81,6 +86,17 @@ def scores_html(run: Run) -> str:
     if best and best.get("mode"):
         extreme = "highest" if best["mode"] == "max" else "lowest"
         html += html_note(f"The best checkpoint has the {extreme} {best['metric']}.")
+    return html
+
+
+def warnings_html(run: Run) -> str:
+    """Return the distinct warnings in the run's output.log, or "" if there are none."""
+    messages: dict[str, None] = {}
+    with suppress(OSError), (run.folder / "output.log").open(encoding="utf-8", errors="replace") as lines:
+        messages = dict.fromkeys(match[1] for line in lines if (match := LOGGED_WARNING.match(line)))
+    html = "".join(f"<p>{escape(message)}</p>" for message in list(messages)[:MAX_WARNINGS])
+    if len(messages) > MAX_WARNINGS:
+        html += html_note(f"These are the first {MAX_WARNINGS} of the {len(messages):,} in output.log.")
     return html
 
 

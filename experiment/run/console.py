@@ -11,6 +11,7 @@ from tqdm import tqdm
 from concern.masking import masking_output
 from concern.stdio import redirect_to_null, reopen_closed_stdio
 from experiment.distributed.ranks import current_rank
+from experiment.run.library_warnings import logging_library_warnings
 
 log = logging.getLogger("labrig")
 
@@ -63,7 +64,8 @@ class Console(logging.Handler):
 def console(level: str) -> Iterator[Console]:
     """Inside the block, print labrig's messages of this level and above. Yield the handler that does so.
 
-    Secrets are masked in all that the block prints, and in an error that it raises.
+    Secrets are masked in all that the block prints, and in an error that it raises. Libraries' warnings are
+    logged too, for the run's log file.
     """
     reopen_closed_stdio()
     handler = Console(level)
@@ -71,7 +73,7 @@ def console(level: str) -> Iterator[Console]:
     log.propagate = False
     log.addHandler(handler)
     try:
-        with masking_output():
+        with masking_output(), logging_library_warnings():
             yield handler
     finally:
         log.removeHandler(handler)

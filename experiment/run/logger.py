@@ -153,6 +153,15 @@ class RunLogger:
 class LogFile(logging.FileHandler):
     """The handler that writes output.log."""
 
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Return False for a library's warning that a worker or an earlier start has written already."""
+        if not getattr(record, "is_from_library", False):
+            return True
+        text = mask(record.getMessage())
+        with suppress(OSError), Path(self.baseFilename).open(encoding="utf-8", errors="replace") as lines:
+            return not any(text in line for line in lines)
+        return True
+
     def format(self, record: logging.LogRecord) -> str:
         """Return the text of a message and its traceback, with any secrets masked."""
         return mask(super().format(record))
