@@ -29,7 +29,8 @@ class Builder:
         call: `keywords` passes a dict batch as keyword arguments, and takes the output's `loss` and `logits`.
         inputs: With `keywords`, the batch's key for each argument. By default all are passed as they are.
         label_shift: 1 if the loss pairs each position's output with the next label, and 0 if it does not.
-        loss_over: With `keywords`, whether the model's loss is a mean over its `labels` or its `samples`.
+        loss_over: Whether the loss is a mean over the `samples`, a mean over the `labels` (with `keywords`),
+            a `sum`, or is meant for each `batch` on its own, as a contrastive loss may be.
         ignore_index: With `keywords`, the label value that the model's loss ignores.
     """
 
@@ -47,9 +48,13 @@ class Builder:
         loss, call = arguments.get("loss"), arguments.get("call")
         if arguments.get("inputs") and not call:
             yield Objection("inputs", "`inputs` names keyword arguments", "add `call: keywords`")
-        for key in ("loss_over", "ignore_index"):
-            if arguments.get(key) is not None and (loss or not call):
-                problem = f"`{key}` describes the loss that a model gives with `call: keywords`"
+        describes_labels = {
+            "loss_over": arguments.get("loss_over") == "labels",
+            "ignore_index": arguments.get("ignore_index") is not None,
+        }
+        for key, is_given in describes_labels.items():
+            if is_given and (loss or not call):
+                problem = f"this `{key}` describes the loss that a model gives with `call: keywords`"
                 fix = (
                     "remove it; to say what another loss averages over, give the model a `loss_count` method"
                 )

@@ -128,19 +128,20 @@ class CountCheck:
         denominator fits and the first label is a target.
         """
         use = self.best_fitting_use()
-        if use.is_count_known and self.use.loss_over is None and self.is_summed_within_sample():
+        is_open_mean = use.is_count_known and use.loss_over != "sum" and self.use.loss_over is None
+        if is_open_mean and self.is_summed_within_sample():
             use = LabelUse(pairing=use.pairing, loss_over="samples")
         if self.use.is_pairing_known:
             return use
-        if not (use.is_count_known and self.is_first_label_a_target()):
+        if not (use.loss_over == "sum" or (use.is_count_known and self.is_first_label_a_target())):
             return self.use
         return replace(use, is_pairing_known=False, count_needs_pairing=False)
 
     def best_fitting_use(self) -> LabelUse:
         """Return the hypothesis about the loss's denominator that predicts the losses of combined batches.
 
-        The initial hypothesis, `self.use`, is kept if it fits. It is also kept for a loss that sums over the
-        samples, where no denominator would fit. If no candidate fits, the result has `is_count_known=False`.
+        The initial hypothesis, `self.use`, is kept if it fits. If the test sample keeps its whole weight
+        in every batch, the loss is a sum. If no candidate fits, the result has `is_count_known=False`.
         Raise Inconclusive if the model fails on every combined batch.
         """
         variants = list(self.variants_of_sample())
@@ -151,7 +152,9 @@ class CountCheck:
         if not probes:
             raise Inconclusive
         if all(abs(probe.change / self.change - 1) <= TOLERANCE for probe in probes):
-            return self.use
+            probes.append(self.probe(self.samples[0]))  # The other batches may have had no targets.
+            if abs(probes[-1].change / self.change - 1) <= TOLERANCE:
+                return replace(self.use, loss_over="sum")
         use = self.use
         if self.error_of(use, probes) > TOLERANCE:
             use = min(self.candidates(), key=lambda candidate: round(self.error_of(candidate, probes), 4))

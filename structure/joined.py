@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,9 @@ from concern.nested import map_leaves
 from concern.restoring import dry_running
 from concern.seeding import seed_globals
 from concern.shards import is_sharded
-from concern.tensors import is_sequence_without_tensors, to_device
+from concern.tensors import is_sequence_without_tensors, tensors_in, to_device
+from structure.batch_rows import BatchRows
+from structure.broadcasts import is_elementwise_loss, shaped_like
 from structure.label_observer import LabelObserver
 from structure.label_trace import CROSS_ENTROPIES, is_integer_tensor
 from structure.label_use import NO_TARGET, DeclaredLabelUse, LabelUse, Pairing
@@ -21,6 +24,7 @@ from structure.label_use import NO_TARGET, DeclaredLabelUse, LabelUse, Pairing
 log = logging.getLogger("labrig")
 
 LOSS_PREFIX = "_loss."
+OBSERVED_SAMPLES = 4  # A dry run takes no more of a batch than this.
 
 
 class Joined(nn.Module):
@@ -42,6 +46,7 @@ class Joined(nn.Module):
         self.module = module
         self._loss = loss
         self.declared = declared
+        self.has_elementwise_loss = is_elementwise_loss(loss)
         self.label_uses: dict[tuple[int, bool], LabelUse] = {}  # See `label_use` for the keys.
         self.printed_notes: set[str] = set()
         # The buffers of torch's losses are constructor arguments, such as class weights. They must come from
@@ -73,9 +78,15 @@ class Joined(nn.Module):
     def count_targets(self, batch: Any) -> Any:
         """Return how many targets the batch's loss is a mean over, or None for a mean over samples.
 
-        `loss_count` falls back on this if neither the module nor the loss has a `loss_count` method.
+        `loss_count` falls back on this if neither the module nor the loss has a `loss_count` method. This
+        base class counts only for torch's cross-entropy as the builder's `loss`.
         """
-        raise NotImplementedError
+        return None if self.declared.loss_over else cross_entropy_count(self._loss, self.labels_of(batch))
+
+    def apply_loss(self, output: Any, target: Any) -> Any:
+        """Return the builder's loss. For torch's own, (N, 1) is paired with (N,) sample by sample."""
+        assert self._loss
+        return self._loss(output, shaped_like(output, target) if self.has_elementwise_loss else target)
 
     def loss_count(self, batch: Any) -> Any:
         """Return how many items, such as tokens, the batch's loss is a mean over, or None for samples.
@@ -115,7 +126,7 @@ class Joined(nn.Module):
                 f"labrig cannot observe what the loss of {type(self.module).__name__} is a mean over: in a "
                 "dry run, no count of labels or samples made the losses of two batches give the loss of both "
                 "together. Give the model a method `loss_count(batch)` that returns the loss's denominator, "
-                "or set `structure.builder.loss_over` to `samples` or `labels` to weight batches by those"
+                "or set `structure.builder.loss_over` to `batch` if the loss is meant for each batch alone"
             )
 
     def verify_count(self, use: LabelUse, observer: LabelObserver, batch: Any) -> LabelUse:
@@ -194,6 +205,15 @@ class Joined(nn.Module):
         device = next(self.parameters(), torch.empty(0)).device
         batch = to_device(batch, device)
         labels = self.labels_of(batch)
+        if labels.ndim and len(labels) > OBSERVED_SAMPLES:
+            # The sample with the lowest label is included, since a negative label is likely to be ignored.
+            lowest_row = int(labels.reshape(len(labels), -1).amin(1).argmin())
+            rows = [*range(OBSERVED_SAMPLES - 1), max(lowest_row, OBSERVED_SAMPLES - 1)]
+            batch = BatchRows(batch, len(labels)).small_batch(rows)
+            labels = self.labels_of(batch)
+        # Most CPUs are many times slower in half precision.
+        dtypes = {tensor.dtype for tensor in (*self.parameters(), *tensors_in(batch))}
+        needs_autocast = device.type != "cpu" or bool(dtypes & {torch.float16, torch.bfloat16})
 
         def run(made_up_labels: Tensor) -> tuple[Any, Any]:
             """Return `(loss, prediction)` for these labels, repeating the batch if they have more rows."""
@@ -201,16 +221,12 @@ class Joined(nn.Module):
             copies = len(made_up_labels) // len(labels) if labels.ndim else 1
             return self.forward_with_labels(repeat_batch(batch, copies), made_up_labels)
 
-        with dry_running(self.parts, device):
-            # Leaf modules go into eval mode, so that dropout is off and batch norms do not sync across ranks.
-            # The other modules keep their mode, since a model may return its loss only in training mode.
-            for module in self.modules():
-                if next(module.children(), None) is None:
-                    module.training = False
+        precision = nullcontext() if needs_autocast else torch.autocast("cpu", enabled=False)
+        with dry_running(self.parts, device), precision:
+            switch_to_eval(self, only_leaves=True)
             observer = LabelObserver(run, labels, self.declared)
             if observer.first_pass.logits is None:  # A fused loss may return no logits in training mode.
-                for module in self.module.modules():
-                    module.training = False
+                switch_to_eval(self.module, only_leaves=False)
                 observer = LabelObserver(run, labels, self.declared)
             use = observer.label_use()
             declared_use = with_declarations(use, self.declared, labels)
@@ -268,8 +284,6 @@ class Joined(nn.Module):
 class Supervised(Joined):
     """A model for `(input, target)` batches, whose loss is `loss(module(input), target)`."""
 
-    _loss: Callable[..., Any]
-
     def forward(self, batch: Any, training: bool = True) -> Any:
         """Return `(loss, pred)` in training, and otherwise the prediction, which needs no target."""
         if not training and isinstance(batch, Tensor):
@@ -280,7 +294,7 @@ class Supervised(Joined):
                 "set `call: keywords`; to call your own module on an input, use a result's `module`"
             )
         pred = self.module(batch[0])
-        return (self._loss(pred, batch[1]), pred) if training else pred
+        return (self.apply_loss(pred, batch[1]), pred) if training else pred
 
     def labels_of(self, batch: Any) -> Any:
         """Return the target of an `(input, target)` batch, or None if the batch is not a pair."""
@@ -289,11 +303,7 @@ class Supervised(Joined):
     def forward_with_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Any]:
         """Return `(loss, prediction)` for the batch's input, with `labels` instead of the batch's target."""
         pred = self.module(batch[0])
-        return self._loss(pred, labels), pred
-
-    def count_targets(self, batch: Any) -> Any:
-        """Return the denominator of the loss's mean if it is torch's cross-entropy, and otherwise None."""
-        return cross_entropy_count(self._loss, self.labels_of(batch))
+        return self.apply_loss(pred, labels), pred
 
 
 def with_declarations(use: LabelUse, declared: DeclaredLabelUse, labels: Tensor) -> LabelUse:
@@ -322,6 +332,17 @@ def repeat_batch(batch: Any, copies: int) -> Any:
         return value * copies if isinstance(value, list) else value
 
     return map_leaves(batch, repeat, is_sequence_without_tensors)
+
+
+def switch_to_eval(model: nn.Module, only_leaves: bool) -> None:
+    """Set modules to eval mode for a dry run, without calling the user's `eval`, which may do more.
+
+    With `only_leaves`, dropout is off and batch norms do not sync across ranks. Modules with children keep
+    their mode, since a model may return its loss only in training mode.
+    """
+    for module in model.modules():
+        if not only_leaves or next(module.children(), None) is None:
+            module.training = False
 
 
 def is_pair(batch: Any) -> bool:

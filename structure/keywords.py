@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from concern.errors import InputError, suggest
 from concern.seeding import seed_globals
 from structure.count_check import MAX_SAMPLES, CountCheck, is_divisible
-from structure.joined import Joined, cross_entropy_count
+from structure.joined import Joined, switch_to_eval
 from structure.label_observer import Inconclusive, LabelObserver
 from structure.label_trace import is_integer_tensor
 from structure.label_use import DeclaredLabelUse, LabelUse
@@ -81,7 +81,7 @@ class Keywords(Joined):
         labels = keywords.pop("labels", None) if self._loss else None
         loss, logits = self.call_module(keywords)
         if self._loss and labels is not None:
-            loss = self._loss(logits, labels)
+            loss = self.apply_loss(logits, labels)
         return loss, logits
 
     def call_module(self, keywords: dict[str, Any]) -> tuple[Any, Any]:
@@ -211,8 +211,7 @@ class Keywords(Joined):
             with suppress(Inconclusive):
                 return CountCheck(run, keywords, name, observer, use, row=0).verified_use()
             # Attention layers may apply dropout themselves, and a mask may leave a sample without targets.
-            for module in self.module.modules():
-                module.training = False
+            switch_to_eval(self.module, only_leaves=False)
             for row in range(min(len(labels), MAX_SAMPLES)):
                 with suppress(Inconclusive):
                     return CountCheck(run, keywords, name, observer, use, row).verified_use()
@@ -222,9 +221,9 @@ class Keywords(Joined):
         """Return whether counting these labels requires knowing how the module's own loss uses them.
 
         It does for integer labels, which may be shifted or ignored, unless the user declared that the loss is
-        a mean over samples.
+        no mean over them.
         """
-        return self.declared.loss_over != "samples" and is_integer_tensor(labels)
+        return self.declared.loss_over in (None, "labels") and is_integer_tensor(labels)
 
     def count_targets(self, batch: Any) -> Any:
         """Return how many labels the batch's loss is a mean over, or None for a mean over samples.
@@ -234,7 +233,7 @@ class Keywords(Joined):
         """
         labels = self.labels_of(batch)
         if self._loss:
-            return cross_entropy_count(self._loss, labels)
+            return super().count_targets(batch)
         if not self.counts_by_use(labels):
             return None
         use = self.label_use(batch, labels)
@@ -245,7 +244,7 @@ class Keywords(Joined):
                 "loss is a mean over something else, set the builder's `loss_over` or give the model a "
                 "`loss_count`"
             )
-        if use.loss_over == "samples":
+        if use.loss_over in ("samples", "sum"):
             return None
         if use.loss_over is None:
             self.note_once(

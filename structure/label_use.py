@@ -9,7 +9,7 @@ from torch import Tensor
 
 NO_TARGET = -100  # This is the default `ignore_index` of torch's cross-entropy.
 
-LossOver = Literal["labels", "samples"]
+LossOver = Literal["labels", "samples", "batch", "sum"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,4 +165,6 @@ class LabelUse:
             facts.append(mean)
         elif self.is_count_known and self.loss_over == "samples":
             facts.append("is a mean over the samples")
+        elif self.loss_over == "sum":
+            facts.append("is a sum")
         return ", and ".join(facts)

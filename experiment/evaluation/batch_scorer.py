@@ -4,6 +4,8 @@ The representer decodes the model's prediction, the measurer scores the decoded 
 draws it.
 """
 
+from contextlib import nullcontext
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -20,7 +22,10 @@ from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import BatchResult
 from experiment.evaluation.raw_results import RawResults
 from experiment.model.db_calls import output_call
-from experiment.model.forward import autocast, count_of, read_loss
+from experiment.model.dry_passes import DryPasses, call_checking_pairs
+from experiment.model.forward import LossCount, autocast, count_of, read_loss
+from structure.batch_counts import Sum
+from structure.broadcasts import BroadcastTrace, is_traceable
 from structure.joined import Joined
 from structure.structure import Structure
 
@@ -72,7 +77,16 @@ class BatchScorer:
         return MetricPass(measurer, self.metric_inputs, device, is_main) if is_metric(measurer) else measurer
 
     def score(
-        self, model: nn.Module, measurer: Any, fetched: Batch, index: int, *, draw: bool, files: bool
+        self,
+        model: nn.Module,
+        measurer: Any,
+        fetched: Batch,
+        index: int,
+        *,
+        draw: bool,
+        files: bool,
+        count: LossCount | Sum | None = None,
+        checks_pairs: bool = False,
     ) -> BatchResult:
         """Run the model on one validation batch, and return its losses and the measurer's result for it.
 
@@ -82,6 +96,9 @@ class BatchScorer:
             index: The batch's index in the pass, which seeds the model's random numbers.
             draw: Whether to include the visualizer's pictures.
             files: Whether to include the representer's result files.
+            count: Returns the number of items that the batch's loss is a mean over.
+            checks_pairs: Whether to raise an InputError if the loss or the measurer broadcasts the outputs
+                against the targets.
         """
         representer: Any = self.structure.representer
         visualizer: Any = self.structure.visualizer
@@ -89,21 +106,36 @@ class BatchScorer:
         result = BatchResult(fetched.samples)
         self.observe_labels(model, batch)
         if self.reports_loss:
-            result.loss_count = count_of(fetched, getattr(model, "loss_count", None))
+            result.loss_count = count_of(fetched, count)
             if result.loss_count:  # A mean over nothing would be NaN.
-                result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
+                compute_loss = partial(self.forward, model, index=index, training=True)
+                if checks_pairs and is_traceable(model):
+                    compute_loss = partial(call_checking_pairs, compute_loss, model=model)
+                result.losses = read_loss(compute_loss(batch))[1]
         if measurer is None and not (representer or draw):
             return result
         started = perf_counter()
         pred = self.forward(model, batch, index, training=False)
         output = self.output_of(batch, pred)
         result.seconds = perf_counter() - started
-        result.raw, interested = self.measure(model, measurer, batch, pred, output)
+        # torchmetrics compares the shapes itself.
+        trace = BroadcastTrace((batch, output)) if checks_pairs and self.validate_measure else None
+        with trace or nullcontext():
+            result.raw, interested = self.measure(model, measurer, batch, pred, output)
+        if trace:
+            trace.require_paired(result.raw, f"{type(measurer).__name__}.validate_measure")
         if draw:
             result.pictures = render_pictures(visualizer.visualize(batch, output, interested))
         if files and hasattr(representer, "result_files"):
             result.files = list(representer.result_files(batch, output))
         return result
+
+    def require_independent(self, passes: DryPasses) -> None:
+        """Raise an InputError if scoring a batch would make the model communicate with other processes."""
+        if self.reports_loss:
+            passes.require_independent(training=True)
+        if self.structure.measurer is not None or self.structure.representer:
+            passes.require_independent(training=False)
 
     def observe_labels(self, model: nn.Module, batch: Any) -> None:
         """Let the model find out how its loss uses the labels, such as whether it shifts them.

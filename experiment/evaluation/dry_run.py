@@ -5,6 +5,7 @@ measurer run in forked processes, so whatever state they have stays as it is.
 """
 
 import logging
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from concern.seeding import CPU
 from concern.tensors import map_tensors, to_device
 from data.dataset_interface import is_stream
 from data.loading.contents import iterators_in
+from experiment.distributed.collectives import Communicates, WithoutCollectives
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.measurers import is_metric
@@ -25,7 +27,7 @@ from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.values import as_floats
 from experiment.model.forward import read_loss
 from experiment.run.directions import Mode
-from structure.joined import Joined, users_module
+from structure.joined import Joined, switch_to_eval, users_module
 
 log = logging.getLogger("labrig")
 
@@ -51,6 +53,8 @@ def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool
             return None
         try:
             return dry_run_on_main(evaluator, model, needs_scores)
+        except Communicates:  # The check at the first step refuses this in all processes.
+            return None
         except UndeclaredError as error:
             return error
         except Exception as error:  # A hook may not have prepared the model yet. A real bug will recur.
@@ -59,8 +63,7 @@ def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool
 
     # A Joined wrapper must keep what it learns about the labels, so only its module and loss are restored.
     with dry_running(model.parts if isinstance(model, Joined) else [model], evaluator.device):
-        for module in users_module(model).modules():
-            module.training = False  # The user's `eval` may do more than this, such as merge weights.
+        switch_to_eval(users_module(model), only_leaves=False)
         local_outcome = evaluator.run_alone(dry_run)
     outcome = evaluator.group.run_on_main(lambda: local_outcome)
     if isinstance(outcome, UndeclaredError):
@@ -90,12 +93,13 @@ def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) 
     batch = to_device(fetched.content, evaluator.device)
     if not (needs_scores or is_class_axis_ambiguous(scorer, model, batch)):
         return None
-    scorer.observe_labels(model, batch)
-    losses = read_loss(scorer.forward(model, batch, 0, training=True))[1] if scorer.reports_loss else {}
-    loss_scores = {name: float(value) for name, value in losses.items()}
-    if evaluator.structure.measurer is None:
-        return loss_scores, {}
-    pred = scorer.forward(model, batch, 0, training=False)
+    with WithoutCollectives() if evaluator.group.size > 1 else nullcontext():
+        scorer.observe_labels(model, batch)
+        losses = read_loss(scorer.forward(model, batch, 0, training=True))[1] if scorer.reports_loss else {}
+        loss_scores = {name: float(value) for name, value in losses.items()}
+        if evaluator.structure.measurer is None:
+            return loss_scores, {}
+        pred = scorer.forward(model, batch, 0, training=False)
     batch, pred = map_tensors((batch, pred), lambda tensor: tensor.cpu())
     measured = run_in_fork(partial(measure_batch, scorer, model, batch, pred))
     if measured is None:

@@ -15,10 +15,10 @@ from torch import nn
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
 from concern.imaging.pictures import PictureFolder
-from concern.meters import RunningMeans
-from data.loading.feeds import Feed
+from data.loading.feeds import Batch, Feed
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.batch_scorer import BatchScorer
+from experiment.evaluation.losses import LoaderLosses
 from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import (
     BatchResult,
@@ -29,10 +29,13 @@ from experiment.evaluation.outputs import (
 )
 from experiment.evaluation.settings import ValidationSettings
 from experiment.evaluation.values import as_floats
-from experiment.model.forward import evaluating
+from experiment.model.dry_passes import DryPasses
+from experiment.model.forward import LossCount, evaluating
+from experiment.model.weighting import Finding, LossWeighting
 from experiment.run.console import progress_bar
 from experiment.run.directions import Mode
 from experiment.run.scores import Scores
+from structure.batch_counts import Sum
 from structure.structure import Structure
 
 log = logging.getLogger("labrig")
@@ -58,7 +61,7 @@ class LoaderPass:
         self.outputs = outputs
         self.raws: list[Any] = []
         self.samples: list[list[int] | range] = []  # of each batch
-        self.losses = RunningMeans()
+        self.losses = LoaderLosses()
         self.pictures = PictureFolder((outputs.pictures or Path()) / subfolder, outputs.max_pictures)
         self.file_names = UniqueNames()
 
@@ -69,17 +72,19 @@ class LoaderPass:
             self.measurer.receive(result.raw)
         self.raws.append(None if is_metric else result.raw)
         self.samples.append(result.samples)
-        for name, value in result.losses.items():
-            self.losses.add(name, value, result.loss_count)
+        self.losses.add(result)
         self.pictures.add_rendered(result.pictures)
         if self.outputs.results and result.files:
             write_results(result.files, self.outputs.results / self.subfolder, self.file_names)
         self.outputs.count_time(self.name, result)
 
-    def scores(self) -> dict[str, float]:
-        """Return the measurer's scores for the whole loader, and then the means of the loss and its terms."""
+    def scores(self, count: LossCount | Sum | None) -> dict[str, float]:
+        """Return the measurer's scores for the whole loader, and then the loss and its terms.
+
+        `count` says how the batches' losses are weighted.
+        """
         metrics = {} if self.measurer is None else as_floats(self.measurer.gather_measure(self.raws, log))
-        losses = self.losses.take()
+        losses = self.losses.take(count)
         if not (metrics or losses):
             raise InputError(
                 "a validation loader has no loss to report: `loss_count` is 0 for all its batches"
@@ -129,6 +134,7 @@ class Evaluator:
         self.run_alone = parallelism.run_alone
         self.max_scored_batches: int | None = None
         self.metric_modes: dict[str, Mode] = {}
+        self.weightings: dict[str, LossWeighting] = {}  # of each loader that has been scored
         reports_loss = structure.measurer is None or settings.loss
         self.scorer = BatchScorer(
             structure, reports_loss=reports_loss, seed=seed, precision=precision, flags=flags, device=device
@@ -162,7 +168,7 @@ class Evaluator:
         self.score_batches(model, loader_pass, check_stop)
         if outputs.pictures and outputs.worst and measurer is not None:
             self.draw_summary(model, loader_pass, outputs.worst / loader_pass.subfolder)
-        scores = self.group.run_on_main(loader_pass.scores)
+        scores = self.group.run_on_main(partial(loader_pass.scores, self.weightings[name].count))
         if isinstance(measurer, MetricPass):
             self.metric_modes |= self.group.run_on_main(lambda: measurer.modes)
         if outputs.detailed and getattr(measurer, "breakdown", None):
@@ -178,6 +184,11 @@ class Evaluator:
         """
         feed, group, outputs = self.feeds[loader_pass.name], self.group, loader_pass.outputs
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
+        weighting = self.weightings.get(loader_pass.name)
+        is_first_pass = weighting is None or weighting.model is not model
+        if is_first_pass:
+            self.weightings[loader_pass.name] = LossWeighting(model, self.structure.builder)
+        weighting = self.weightings[loader_pass.name]
         score = partial(self.scorer.score, model, loader_pass.measurer, files=bool(outputs.results))
         batches = feed.first_epoch_sharded(group.share)
         with closing(batches), progress_bar(feed.batches_left(), loader_pass.name, "batch") as bar:
@@ -186,13 +197,36 @@ class Evaluator:
                 if draw:
                     draw = group.run_on_main(lambda: not loader_pass.pictures.is_full)
                 index = turn * group.size + group.rank
+                is_first = is_first_pass and not turn
+                if is_first:
+                    self.check_first_batch(weighting, batch)
+                options = {"draw": draw, "count": weighting.count, "checks_pairs": is_first}
                 # A rank with no batch left must still send its shards of a sharded model to the other ranks.
                 local_result = self.run_alone(
-                    partial(score, batch, index, draw=draw) if batch else lambda: None
+                    partial(score, batch, index, **options) if batch else lambda: None
                 )
                 for result in filter(None, group.gather(local_result)):
                     loader_pass.add(result)
                     bar.update()
+
+    def check_first_batch(self, weighting: LossWeighting, batch: Batch | None) -> None:
+        """Settle how a loader's losses are weighted, and refuse a model that would wait for other processes.
+
+        Every process must call this. `batch` is None in a process that has none.
+        """
+
+        def observe() -> Finding:
+            """Run the checks on this process's batch, and return what they show of the loss."""
+            if not batch:
+                return None
+            passes = partial(DryPasses, weighting.model, batch, self.device, self.scorer.precision)
+            if self.group.size > 1:
+                self.scorer.require_independent(passes())
+            return weighting.observe(passes) if self.scorer.reports_loss else None
+
+        finding = self.run_alone(observe)
+        if self.scorer.reports_loss and not weighting.settle(finding, self.group, accumulates=False):
+            log.warning(weighting.describe_dependence())
 
     def draw_summary(self, model: nn.Module, loader_pass: LoaderPass, worst_folder: Path) -> None:
         """Save the pictures of a pass's worst samples, and those of the visualizer's `summarize`.

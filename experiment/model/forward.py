@@ -13,20 +13,21 @@ from concern.seeding import CPU
 from concern.tensors import to_device
 from data.loading.feeds import Batch
 from experiment.run.metrics import ROW_KEYS, metric_name
+from structure.batch_counts import Sum
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 LossCount = Callable[[Any], Any]  # from a batch to the number of items that its loss is a mean over
 
 
-def count_of(batch: Batch, count: LossCount | None) -> float:
+def count_of(batch: Batch, count: LossCount | Sum | None) -> float:
     """Return the number of items, such as tokens, that a batch's loss averages over.
 
     Batches are weighted by this number. It is what `count` returns for the batch, or the number of samples if
-    `count` or its result is None.
+    `count` is no function or its result is None.
     """
     # Counting on the CPU avoids a GPU sync.
-    items = count(to_device(batch.content, CPU)) if count and batch.samples else None
+    items = count(to_device(batch.content, CPU)) if callable(count) and batch.samples else None
     if items is None:
         return len(batch.samples)
     with suppress(TypeError, ValueError, RuntimeError):
@@ -77,6 +78,12 @@ def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
     for name, value in [*terms.items(), *(metrics or {}).items()]:
         values[metric_name(name, {*ROW_KEYS, "lr", *values})] = detached(mean_as_scalar(value))
     return total, values
+
+
+def loss_terms(result: Any) -> dict[str, float]:
+    """Return `loss` and each of its terms, without the metrics, from what `forward` returned in training."""
+    _, values = read_loss(result[0] if isinstance(result, tuple | list) else result)
+    return {name: float(value) for name, value in values.items()}
 
 
 def detached(value: Any) -> Any:

@@ -18,7 +18,9 @@ from experiment.run.progress import Progress
 from experiment.training.compiling import compile_model
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
+from experiment.training.step_weighting import StepWeighting
 from experiment.training.updater import Updater
+from structure.batch_counts import Sum
 from structure.joined import users_module
 
 
@@ -32,6 +34,7 @@ class RunContext:
     progress: Progress
     length: RunLength
     updater: Updater
+    weighting: StepWeighting
 
 
 class Trainer:
@@ -52,7 +55,7 @@ class Trainer:
     device: torch.device
     folder: Path
     _forward: Callable[[Any], Any]
-    _loss_count: LossCount | None
+    _weighting: StepWeighting
     _progress: Progress
     _length: RunLength
     _updater: Updater
@@ -78,7 +81,7 @@ class Trainer:
         self.optimizers = self.build_optimizers()
         self._require_usable_optimizers(self.optimizers)
         self._forward = partial(compile_model(run.model, self.settings.compile, self.device), training=True)
-        self._loss_count = getattr(self.model, "loss_count", None)
+        self._weighting = run.weighting
 
     def _require_usable_optimizers(self, optimizers: Any) -> None:
         """Raise an InputError, before the run starts, if the result of `build_optimizers` is unusable."""
@@ -100,14 +103,14 @@ class Trainer:
 
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""
-        self.optimize(batches, self._forward, count=self._loss_count)
+        self.optimize(batches, self._forward, count=self._weighting.count)
 
     def optimize(
         self,
         batches: list[Any],
         compute_loss: Callable[[Any], Any],
         optimizer: str | Sequence[str] = "",
-        count: LossCount | None = None,
+        count: LossCount | Sum | None = None,
     ) -> None:
         """Take one optimizer update, with the experiment's precision, clipping and logging.
 

@@ -11,6 +11,7 @@ from experiment.model.forward import LossCount, count_of
 from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import Step
 from experiment.training.metrics import StepMetrics, Update
+from structure.batch_counts import Sum
 
 
 class Updater:
@@ -61,7 +62,7 @@ class Updater:
         compute_loss: Callable[[Any], Any],
         inputs: list[Any],
         step: int,
-        count: LossCount | None,
+        count: LossCount | Sum | None,
     ) -> None:
         """Take one optimizer update on the step's batches, and record its losses and metrics for the log.
 
@@ -70,12 +71,18 @@ class Updater:
             inputs: The contents of the step's batches, on the device.
             step: The number of this step, for messages.
             count: Returns the number of items, such as tokens, by which a batch's loss is weighted. With
-                None, batches are weighted by their samples.
+                None, batches are weighted by their samples. With a Sum, their losses are added up.
         """
         weights = self.weights
-        if count and (len(weights) > 1 or self.metrics.group.size > 1):
+        if callable(count) and (len(weights) > 1 or self.metrics.group.size > 1):
             weights = self.weights_by(count)
-        output = self.device_step(optimizer, compute_loss, inputs, weights)
+        if isinstance(count, Sum):
+            output = self.device_step(
+                optimizer, compute_loss, inputs, [float(weight > 0) for weight in weights]
+            )
+            output = output._replace(values=list(map(count.scaled_to_whole, output.values, weights)))
+        else:
+            output = self.device_step(optimizer, compute_loss, inputs, weights)
         samples = [batch.samples for batch in self.batches]
         self.metrics.add(Update(step, name, samples, weights, output))
         self.timer.lap("update")

@@ -18,9 +18,12 @@ from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import saved_world_size, write_checkpoint
 from experiment.checkpoints.state import TrainingState
 from experiment.config import ExperimentConfig
+from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
+from experiment.model.dry_passes import DryPasses
 from experiment.model.modes import ChangedModes
+from experiment.model.weighting import LossWeighting
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.named_schedulers import PlateauScheduler
@@ -38,13 +41,14 @@ from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
 from experiment.training.frozen_copies import FrozenCopyCheck
 from experiment.training.hooks import Hooks, Trace
-from experiment.training.label_check import LabelCheck
+from experiment.training.label_check import LabelCheck, PairedStep
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.model_edits import ModelEdits
 from experiment.training.monitors import BEST_KEY, Follower, Monitors
 from experiment.training.rank_allocation import rank_allocations
 from experiment.training.seeds import Seeds
+from experiment.training.step_weighting import StepWeighting
 from experiment.training.stopping import Stopper
 from experiment.training.trainer import RunContext, Trainer
 from experiment.training.unfreezing import Unfreezing
@@ -54,6 +58,7 @@ from experiment.workflows.parallel import require_shared_folder
 from experiment.workflows.train_scores import forget_plateaus
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
+from structure.broadcasts import is_traceable
 from structure.joined import Joined
 
 log = logging.getLogger("labrig")
@@ -159,13 +164,19 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
     # Only the file's hooks can have `after_backward`. labrig's own need the optimizers, which come later.
     hooks = Hooks(experiment.hooks, experiment.trainer)
     after_backward = partial(hooks.call, "after_backward") if hooks.having("after_backward") else None
-    device_step = DeviceStep(
+    step_class = PairedStep if can_trace_step(setup) else DeviceStep
+    device_step = step_class(
         model, settings, experiment.precision, device, setup.parallelism, setup.timer, after_backward
     )
     step, average = with_cuda_graphs(setup, device_step, WeightAverage(model, settings.ema))
     metrics = StepMetrics(settings.non_finite_limit, device, setup.group)
     inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
     return Updater(step, metrics, inputs, setup.timer), average
+
+
+def can_trace_step(setup: Setup) -> bool:
+    """Return whether a step's own torch calls can be watched without changing how the step is computed."""
+    return not setup.settings.compile and is_traceable(setup.model)
 
 
 def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:
@@ -236,6 +247,13 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
         progress=setup.progress,
         length=length,
         updater=updater,
+        weighting=StepWeighting(
+            LossWeighting(setup.model, setup.experiment.structure.builder),
+            updater,
+            setup.parallelism,
+            setup.experiment.precision,
+            accumulates=setup.settings.accumulate > 1,
+        ),
     )
     seed_globals(setup.experiment.seed, "optimizers", device=setup.device)
     try:
@@ -285,17 +303,29 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
 
 
 def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
-    """Return a list with the hook that checks how the model uses its labels, or `[]` if none is needed.
+    """Return a list with the hook that checks the model before the first step, or `[]` if none is needed."""
+    scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
+    dry_checks: list[Callable[[DryPasses], None]] = []
+    if not can_trace_step(setup):
+        dry_checks.append(DryPasses.require_paired)
+    if setup.group.size > 1:
+        dry_checks += [scorer.require_independent for scorer in scorers]
+    checks = list_label_checks(setup, scorers)
+    if not (checks or dry_checks):
+        return []
+    return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
 
-    The hook runs before the first step, and only for a model that the builder wrapped to compute its loss. It
-    checks two things. The items that the loss averages over must be countable, to weight batches against each
+
+def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable[[Any], Any]]:
+    """Return the checks of how a model that the builder wrapped uses its labels. Each takes a batch.
+
+    There are two. The items that the loss averages over must be countable, to weight batches against each
     other when a step has several or a loss is validated. And torchmetrics must be able to pair outputs with
     labels. A Trainer with its own `train_step` may not weight batches, so it is exempt from both.
     """
     model = setup.model
     if not isinstance(model, Joined):
         return []
-    scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
     has_several_batches = setup.settings.accumulate > 1 or setup.group.size > 1
     has_usual_step = type(setup.experiment.trainer).train_step is Trainer.train_step
     checks: list[Callable[[Any], Any]] = []
@@ -307,7 +337,7 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         checks.append(
             partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
         )
-    return [LabelCheck(checks, updater, setup.parallelism, setup.experiment.precision)] if checks else []
+    return checks
 
 
 def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:

@@ -90,6 +90,8 @@ class BalanceBCELoss(nn.Module):
         eps: Keeps the loss of a batch without text finite.
     """
 
+    loss_over = "batch"  # As in DB, each process and each accumulated batch mines its own hardest pixels.
+
     def __init__(self, negative_ratio: PositiveFloat = 3.0, eps: PositiveFloat = 1e-6) -> None:
         """Store the maximum ratio of background to text pixels. `eps` keeps the loss finite without text."""
         super().__init__()
@@ -109,6 +111,8 @@ class DiceLoss(nn.Module):
     Args:
         eps: Keeps the loss of a batch without text finite.
     """
+
+    loss_over = "batch"  # As in DB, the overlap is that of one process's batch.
 
     def __init__(self, eps: PositiveFloat = 1e-6) -> None:
         """Store `eps`, which keeps the Dice loss of a batch without text from dividing by zero."""

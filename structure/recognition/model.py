@@ -1,6 +1,7 @@
 """A recogniser that is trained with connectionist temporal classification (Graves et al., 2006)."""
 
 import logging
+from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -139,6 +140,15 @@ class CTCRecognizer(nn.Module):
         loss, left_out = ctc_loss(log_probabilities, frame_counts.tolist(), batch["text"], alphabet)
         return loss, pred, {"left_out": left_out}
 
+    def loss_count(self, batch: dict[str, Any]) -> int:
+        """Return the number of characters that the batch's loss is a mean over.
+
+        It is at least 1, so that the metric `left_out` is logged even if every line is left out.
+        """
+        characters, frame_counts = set(self.alphabet), (batch["width"] // FRAME_WIDTH).tolist()
+        lines = zip(map(printed_order, batch["text"]), frame_counts, strict=True)
+        return max(sum(len(text) for text, frames in lines if is_readable(text, frames, characters)), 1)
+
     def choose_alphabet(self, batch: dict[str, Any]) -> str:
         """Return a new model's alphabet: the `alphabet` file, or the dataset's and inherited characters."""
         if self.alphabet_file:
@@ -206,6 +216,11 @@ class CTCRecognizer(nn.Module):
         return weights | head
 
 
+def is_readable(text: str, frame_count: int, characters: Set[str]) -> bool:
+    """Return whether a model with these characters can output the text in this many frames."""
+    return characters >= set(text) and frames_needed(text) <= frame_count
+
+
 def ctc_loss(
     log_probabilities: Tensor, frame_counts: list[int], texts: list[str], alphabet: str
 ) -> tuple[Tensor, float]:
@@ -219,7 +234,7 @@ def ctc_loss(
     target_of_line = {
         line: [class_of[character] for character in text]
         for line, text in enumerate(map(printed_order, texts))
-        if class_of.keys() >= set(text) and frames_needed(text) <= frame_counts[line]
+        if is_readable(text, frame_counts[line], class_of.keys())
     }
     left_out_fraction = 1 - len(target_of_line) / len(texts)
     if not target_of_line:

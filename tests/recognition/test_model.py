@@ -35,6 +35,18 @@ def test_a_line_reads_the_same_alone_and_beside_a_wider_one():
         torch.testing.assert_close(frames[:count], alone, atol=1e-4, rtol=0)
 
 
+def test_the_losses_of_lines_weighted_by_their_counts_give_that_of_their_batch():
+    model, rng, collate = CTCRecognizer(), np.random.default_rng(0), CollateLines(32, {"a": 1, "b": 1})
+    samples = [
+        {"image": rng.integers(256, size=(32, 64, 3), dtype=np.uint8), "text": text, "filename": ""}
+        for text in ("a", "abab", "bé")
+    ]
+    whole_loss = model.eval()(collate(samples))[0]
+    parts = [collate(samples[:1]), collate(samples[1:])]
+    assert [model.loss_count(part) for part in parts] == [1, 4]
+    torch.testing.assert_close((model(parts[0])[0] + 4 * model(parts[1])[0]) / 5, whole_loss)
+
+
 @given(st.integers(1, 200), st.integers(1, 3000), st.integers(0, 255))
 def test_any_crop_is_prepared_and_blank_paper_is_zero(height, width, tone):
     line = prepare_line(np.full((height, width, 3), tone, np.uint8), 32)

@@ -37,6 +37,7 @@ from experiment.run.progress import Progress
 from experiment.training.graphs.host_parts import ValueReader, readers_of
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
+from experiment.training.step_weighting import StepWeighting
 from experiment.training.updater import Updater
 
 MAX_ITEMS = 1000  # For a longer container, only the length is compared.
@@ -46,7 +47,7 @@ REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 # Objects of these types change as the run goes on, and a model's result does not depend on what they hold.
 EXEMPT_TYPES = (
-    *(JointOptimizer, Progress, RunLength, TrainSettings, Updater),
+    *(JointOptimizer, Progress, RunLength, StepWeighting, TrainSettings, Updater),
     *(Optimizer, LRScheduler, torch.amp.GradScaler, torch.utils.data.DataLoader, RemovableHandle),
     *(logging.Logger, logging.LoggerAdapter, logging.Handler, tqdm),
     *(threading.Thread, threading.Event, threading.Condition),
