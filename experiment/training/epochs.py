@@ -1,18 +1,14 @@
 """Calling the hooks at the start and the end of each epoch."""
 
-import logging
 from contextlib import AbstractContextManager
-from typing import Any
 
-from data.dataset_interface import has_state
 from data.loading.feeds import EpochLength
 from data.loading.sampler import Position
 from experiment.run.progress import Progress
 from experiment.training.batches import StepBatches
+from experiment.training.dataset_edits import DatasetEdits
 from experiment.training.hooks import Hooks
 from experiment.training.seeds import Seeds
-
-log = logging.getLogger("labrig")
 
 
 class Epochs:
@@ -23,6 +19,7 @@ class Epochs:
 
     Args:
         batches: Fetches the training batches.
+        edits: Records what the hooks set on the datasets.
         unsafe_to_save: A context that marks the run's state as inconsistent, so that an error inside it saves
             no checkpoint.
     """
@@ -31,7 +28,7 @@ class Epochs:
         self,
         progress: Progress,
         batches: StepBatches,
-        dataset: Any,
+        edits: DatasetEdits,
         hooks: Hooks,
         seeds: Seeds,
         unsafe_to_save: AbstractContextManager[None],
@@ -42,7 +39,7 @@ class Epochs:
         """
         self.progress = progress
         self.batches = batches
-        self.dataset = dataset
+        self.edits = edits
         self.hooks = hooks
         self.seeds = seeds
         self.unsafe_to_save = unsafe_to_save
@@ -50,9 +47,6 @@ class Epochs:
         feed = batches.feed
         is_counted = feed.epoch_length is EpochLength.COUNTED
         self.is_used_up = is_counted and feed.batches_left(progress.position.sample) == 0
-        # On a resume, a hook's `before_train` can redo the changes that its `before_epoch` had made.
-        can_restore = all(hasattr(hook, "before_train") for hook in hooks.having("before_epoch"))
-        self.may_lose_changes = not (has_state(dataset) or can_restore)
 
     def begin_if_due(self) -> None:
         """Start a new epoch and call the hooks' `before_epoch`, if the next batch is the first of an epoch.
@@ -61,17 +55,24 @@ class Epochs:
         current epoch (`is_used_up`), that epoch is ended first.
         """
         progress = self.progress
-        if progress.position.epoch == progress.begun_epoch and not self.is_used_up:
-            return
+        if progress.position.epoch != progress.begun_epoch or self.is_used_up:
+            self.begin()
+        if self.edits.lost:
+            self.edits.require_none_lost()
+
+    def begin(self) -> None:
+        """Start the epoch of the current position, or the next if this one `is_used_up`."""
+        progress = self.progress
         with self.unsafe_to_save:
             if self.is_used_up:
                 self.is_used_up = False
                 progress.position = Position(progress.position.epoch + 1)
                 self.seeds.seed_epoch(progress.epoch)
-                self.hooks.call("after_epoch")
+                self.call("after_epoch")
             progress.epoch = progress.begun_epoch = progress.position.epoch
             if self.hooks.having("before_epoch"):
-                self.call_before_epoch()
+                self.seeds.seed_epoch(progress.epoch)
+                self.call("before_epoch")
 
     def end_if_due(self) -> None:
         """Call the hooks' `after_epoch` if the step that has just been taken was the epoch's last.
@@ -81,22 +82,10 @@ class Epochs:
         if self.batches.undecided:
             self.progress.position = self.batches.read_ahead(self.batches.undecided)
         if self.progress.position.epoch > self.progress.epoch:
-            self.hooks.call("after_epoch")
+            self.call("after_epoch")
 
-    def call_before_epoch(self) -> None:
-        """Call the hooks' `before_epoch`.
-
-        Warn once if a hook sets an attribute of the dataset that would be lost when the run is resumed.
-        """
-        before = dict(getattr(self.dataset, "__dict__", {}))
-        self.seeds.seed_epoch(self.progress.epoch)
-        self.hooks.call("before_epoch")
-        name = type(self.dataset).__name__
-        after = getattr(self.dataset, "__dict__", {})
-        changed = [key for key, value in after.items() if before.get(key) is not value]
-        if changed and self.may_lose_changes:
-            self.may_lose_changes = False
-            log.warning(
-                f"a hook's `before_epoch` set `{changed[0]}` of {name}, which a resumed run would lose; give "
-                f"{name} a `state_dict` and `load_state_dict`, or set it in `before_train` too"
-            )
+    def call(self, point: str) -> None:
+        """Call the hooks' method `point`, and record what they set on the datasets."""
+        if self.hooks.having(point):
+            with self.edits.recording():
+                self.hooks.call(point)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from concern.code_origin import is_labrig_class
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import display_path
@@ -36,6 +37,7 @@ from experiment.run.folder import RunFolder
 from experiment.run.logger import RunLogger
 from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
+from experiment.training.dataset_edits import DatasetEdits
 from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
@@ -88,7 +90,11 @@ def build_loop(
         hooks.add(allocation)
     if not settings.modes:
         hooks.add(FrozenCopyCheck(updater, parallelism))
-    by_epoch = bool(hooks.having("before_epoch") or hooks.having("after_epoch"))
+    epoch_hooks = [*hooks.having("before_epoch"), *hooks.having("after_epoch")]
+    by_epoch = bool(epoch_hooks)
+    users_hooks = [hook for hook in epoch_hooks if not is_labrig_class(type(hook))]
+    hooks_can_restore = any(hasattr(hook, "before_train") for hook in users_hooks)
+    dataset_edits = DatasetEdits(settings.data_loader.by_name(), hooks_can_restore)
     batches = StepBatches(
         setup.feed, progress.position, setup.group.share, settings.accumulate, timer, by_epoch
     )
@@ -109,7 +115,9 @@ def build_loop(
         batches=batches,
         updater=updater,
         components=stateful_components(
-            settings.model_saver, [*setup.config.components(), unfreezing, *allocations], saved_elsewhere
+            settings.model_saver,
+            [*setup.config.components(), unfreezing, *allocations, dataset_edits if users_hooks else None],
+            saved_elsewhere,
         ),
         parallelism=parallelism,
     )
@@ -136,13 +144,12 @@ def build_loop(
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
     feeds += setup.evaluation.feeds.values() if setup.evaluation else ()
-    dataset = getattr(settings.data_loader, "dataset", None)
     return TrainingLoop(
         progress=progress,
         length=setup.length,
         timetable=setup.timetable,
         batches=batches,
-        epochs=Epochs(progress, batches, dataset, hooks, seeds, checkpointer.unsafe_to_save),
+        epochs=Epochs(progress, batches, dataset_edits, hooks, seeds, checkpointer.unsafe_to_save),
         seeds=seeds,
         trainer=experiment.trainer,
         updater=updater,

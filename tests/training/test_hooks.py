@@ -5,7 +5,7 @@ import torch
 
 import labrig
 from tests.optim.support import small
-from tests.support import AUTO, Start, add_parts, column, log, resumed_at, same, train, weights
+from tests.support import AUTO, Start, add_parts, column, resumed_at, same, train, weights
 
 PARTS = """
     def note(*words):
@@ -86,13 +86,43 @@ def test_workers_read_nothing_of_an_epoch_before_its_hook(project):
     assert same(weights(alone.folder), weights(helped.folder))
 
 
-def test_a_change_to_the_dataset_that_a_resume_would_lose_gets_a_warning(project):
+CURRICULUM = """
+    class Noise:
+        level = 0
+
+    class Noisy(Points):
+        def __init__(self, size: int):
+            super().__init__(size)
+            self.noise, self.shift, self.transform = Noise(), 0, torch.clone
+        def __getitem__(self, index):
+            x = self.transform(self.x[index]) * (1 + self.noise.level) + self.shift
+            return super().__getitem__(index) | {"x": x}
+
     class Curriculum:
         def before_epoch(self, trainer):
-            trainer.settings.data_loader.dataset.level = trainer.epoch
+            trainer.settings.data_loader.dataset.noise.level = trainer.epoch
+        def after_epoch(self, trainer):
+            trainer.settings.data_loader.dataset.shift += 1
 
-    result = labrig.load(small(""), {"hooks": [Curriculum()]}).train()
-    assert log(result.folder).count("set `level` of Points, which a resumed run would lose") == 1
+    class Swap:
+        def before_epoch(self, trainer):
+            if trainer.epoch >= 1:
+                trainer.settings.data_loader.dataset.transform = torch.neg
+
+    class SwapAgain(Swap):
+        before_train = Swap.before_epoch
+"""
+
+
+def test_what_a_hook_sets_on_the_dataset_between_epochs_survives_a_resume_or_stops_it(stopped_at):
+    add_parts(CURRICULUM)
+    words = ["points={class: Noisy, size: 24}", "train.epochs=3"]
+    straight = train(*words, "hooks=[Curriculum, Swap]", "tag=straight")
+    stopped_at(4, *words, "hooks=[Interrupt, Curriculum, Swap]")
+    with pytest.raises(labrig.InputError, match=r"had set `Noisy\.transform`.*`before_train`"):
+        train(*words, AUTO, "hooks=[Curriculum, Swap]")
+    resumed = train(*words, AUTO, "hooks=[Curriculum, SwapAgain]")
+    assert same(weights(straight.folder), weights(resumed.folder)) and resumed_at(resumed.folder)[-1] == 4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
