@@ -11,18 +11,17 @@ from concern.config.markers import Objection
 from concern.errors import InputError, raise_together
 from concern.imaging.lines import clean_text, prepared_width
 from concern.roles import Process, Sample
-from data.files.encodings import Encoding, python_encoding, read_text
+from data.files.encodings import Encoding, python_encoding
 from data.files.images import (
     Orientation,
-    images_in,
     log_rotated_images,
     read_header,
     read_image,
     skip_or_refuse,
-    visible_files,
 )
+from data.recognition.beside import read_texts_beside_images
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
-from data.recognition.list_rows import Entry, ListFormat, Separator
+from data.recognition.list_rows import ListFormat, Separator
 from data.recognition.lists import ListSettings, read_list
 
 log = logging.getLogger("labrig")
@@ -129,22 +128,3 @@ class ListedLines(LineDataset):
     def load(self, index: int) -> Sample:
         """Read a line's image from its file, and return it with its text, before any data process."""
         return self.make_sample(index, read_image(Path(self.names[index]), self.orientation))
-
-
-def read_texts_beside_images(folder: Path, encoding: str, problems: list[str]) -> list[Entry]:
-    """Return each image in a folder with the text from its `<stem>.gt.txt`, or else from its `<stem>.txt`.
-
-    A message is added to `problems` for an image that has neither, and for a text of several lines.
-    """
-    files_by_name = {file.name.lower(): file for file in visible_files(folder)}
-    entries = []
-    for image in images_in(folder):
-        stem = image.stem.lower()
-        if text_file := files_by_name.get(f"{stem}.gt.txt") or files_by_name.get(f"{stem}.txt"):
-            text = read_text(text_file, encoding).strip()
-            if "\n" in text:
-                problems.append(f"{text_file} has several lines; labels of whole pages go in CroppedLines")
-            entries.append(Entry(image.name, text, str(text_file)))
-        else:
-            problems.append(f"{image} has no {image.stem}.gt.txt; add it, or name a list in `annotations`")
-    return entries
