@@ -17,6 +17,7 @@ from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
 from data.dataset_interface import collate_of, is_stream, loads_batches
 from data.loading.contents import is_hugging_face_stream
+from data.loading.end_tokens import keeping_end_tokens
 from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers, Resumed
 from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
 from data.loading.hugging_face import (
@@ -129,7 +130,7 @@ class DataLoader:
     def collate(self) -> Collator:
         """The function that joins samples into a batch."""
         if function := self.collect_fn or collate_of(self.dataset):
-            return function
+            return keeping_end_tokens(function)
         return collate_rows if has_hugging_face_dataset(self.dataset) else default_collate
 
     @property
