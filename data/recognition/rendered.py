@@ -41,7 +41,7 @@ class RenderedLines(LineDataset, GeneratedDataset):
             more often.
         any_case: If the labels are all in one letter case, render the words in a random letter case.
         encoding: The encoding of the file `text`.
-        seed: The texts depend only on this seed; give validation another seed.
+        seed: The texts depend only on this seed. Validation with training's seed is refused.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
         join_words: Whether a line joins random rows of `text`, with spaces. By default it does if the file is
