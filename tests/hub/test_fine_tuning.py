@@ -20,7 +20,7 @@ TINY = """
     define:
       - {name: pretrained, base: pretrained, pretrained_model_name_or_path: gpt}
       - {name: text, base: text, file: text.txt, length: 12}
-    train: {steps: 8, model_saver: {save_interval: 2}}
+    train: {data_loader: {dataset: {span: [0, 0.9]}}, steps: 8, model_saver: {save_interval: 2}}
     validation: {data_loaders: {dev: {dataset: {span: [0.9, 1]}}}}
     logger: {log_interval: 1}
 """
