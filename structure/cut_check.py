@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -144,14 +145,30 @@ class CutCheck:
 
     def second_parts(self) -> Iterator[tuple[Columns, int, bool]]:
         """Yield `(columns, number of samples, is realistic)` for each batch to join to the first samples."""
-        yield self.rows.take([-1]), 1, True
-        yield self.rows.take([2, self.rows.size // 2]), 2, True
-        for path, tensor in self.tensors.items():
+        yield self.rows.take([self.rows.size // 2]), 1, True
+        columns = self.contrasting_samples()
+        yield columns, self.first_size, True
+        for path in self.tensors:
             for change, is_realistic in self.changes_of(path):
                 with suppress(RuntimeError):  # The tensor's dtype may not hold the new value.
-                    changed_tensor = torch.stack([change(row) for row in tensor])
-                    if not torch.equal(changed_tensor, tensor):
-                        yield self.first | {path: changed_tensor}, self.first_size, is_realistic
+                    changed_tensor = torch.stack([change(row) for row in columns[path]])
+                    if not torch.equal(changed_tensor, columns[path]):
+                        yield columns | {path: changed_tensor}, self.first_size, is_realistic
+
+    def contrasting_samples(self) -> Columns:
+        """Return as many samples as the first ones, but with another loss, if such can be found.
+
+        Every weighting gives the same mean of two equal losses. So if the batch's last samples are like its
+        first, one of their tensors is halved.
+        """
+        columns = self.rows.take(range(-self.first_size, 0))
+        halved_columns = (columns | {path: halved(columns[path])} for path in self.tensors)
+        for candidate in chain([columns], halved_columns):
+            with suppress(Inconclusive):
+                loss = self.losses_of(self.rows.batch_of(candidate))["loss"]
+                if math.isfinite(loss) and not math.isclose(loss, self.losses["loss"], rel_tol=CPU_TOLERANCE):
+                    return candidate
+        return columns
 
     def changes_of(self, path: KeyPath) -> Iterator[tuple[Callable[[Tensor], Tensor], bool]]:
         """Yield functions that change a sample's tensor at `path` in ways that may change the loss's count.
@@ -184,6 +201,13 @@ class CutCheck:
                     fillings[value] = fillings.get(value) or is_deliberate or value in column
         for value, is_realistic in fillings.items():
             yield partial(mostly_filled, value=value), is_realistic
+
+
+def halved(values: Tensor) -> Tensor:
+    """Return a tensor with its positive values halved. Others may be ignored labels, and stay as they are."""
+    if values.dtype == torch.bool or values.is_complex():
+        return values
+    return torch.where(values > 0, (values / 2).to(values.dtype), values)
 
 
 def mostly_filled(values: Tensor, value: float) -> Tensor:

@@ -18,7 +18,6 @@ from experiment.model.forward import autocast, loss_terms
 from structure.batch_counts import Reduction
 from structure.batch_rows import BatchRows
 from structure.broadcasts import BroadcastError, BroadcastTrace
-from structure.cut_check import CutCheck
 from structure.joined import switch_to_eval, users_module
 from structure.label_observer import Inconclusive
 
@@ -55,6 +54,8 @@ class DryPasses:
         Single precision is tried first, since it shows smaller errors and is faster on a CPU. Modules with
         children keep their mode at first, since a model may compute a term only in training mode.
         """
+        from structure.cut_check import CutCheck  # Most runs start without it.
+
         if not self.rows.is_divisible:
             return None
         for only_leaves, has_autocast in product((True, False), (False, True)):

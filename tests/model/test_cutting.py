@@ -105,6 +105,12 @@ def test_the_count_shows_in_one_sample_and_a_layer_of_zeros(project):
     assert_cutting_changes_nothing(Model(masked_bce, scale=0), (CLASSES == 1).float(), MASK, batch_size=1)
 
 
+def test_the_count_shows_in_a_first_batch_whose_positions_all_have_one_loss(project):
+    labels = torch.where(LENGTHS == 6, 2, 0)[:, None].expand(7, 6).masked_fill(~MASK, -100)
+    model = Model(lambda x, y, _: entropy(0 * x + WEIGHTS, y))
+    assert "mean over sum((batch['y'] != -100))" in log(fit(model, labels, MASK, 2, accumulate=2).folder)
+
+
 class KeywordModel(Model):
     def forward(self, x, labels, extra):
         loss, logits = super().forward({"x": x, "y": labels, "extra": extra})
