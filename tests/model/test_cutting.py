@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import labrig
 from structure.batch_rows import BatchRows
-from tests.distributed.support import assert_close_weights, job, run, together
+from tests.distributed.support import assert_close_weights, job, needs_sharding, run, together
 from tests.support import add_parts, column, log, rows, train
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -208,6 +208,7 @@ PARTS = """
 """
 
 
+@needs_sharding
 def test_two_processes_equal_one_and_a_collective_in_validation_is_refused(project):
     add_parts(PARTS)
     common = [
