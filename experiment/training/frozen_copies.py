@@ -56,12 +56,14 @@ class FrozenCopyCheck:
         if trainer.step:
             return
         model = trainer.model
-        self.names = {module: users_name(model, name) or "'*'" for name, module in model.named_modules()}
         pairs = [*frozen_copies(model)]
-        peft_models = [module for module in self.names if is_library_instance(module, "peft", "PeftModel")]
+        peft_models = [
+            module for module in model.modules() if is_library_instance(module, "peft", "PeftModel")
+        ]
         # Only the user's code can disable adapters: a module around the peft model, or a Trainer.
         if trainer.module not in peft_models or type(trainer).train_step is not Trainer.train_step:
             pairs += [(module, module) for module in peft_models]
+        self.names = outermost_names(model, {module for pair in pairs for module in pair})
         for trained, frozen in pairs:
             calls: list[ModuleCall] = []
             for module in {trained, frozen}:
@@ -123,7 +125,7 @@ class FrozenCopyCheck:
 
     def report(self, random_modules: list[nn.Module], trained: nn.Module) -> None:
         """Raise InputError if labrig has turned on the dropout of these modules, and otherwise warn of it."""
-        modes = ", ".join(f"{self.names[module]}: eval" for module in dict.fromkeys(random_modules))
+        modes = ", ".join(f"{name}: eval" for name in dict.fromkeys(map(self.names.get, random_modules)))
         problem = (
             f"dropout makes `{self.names[trained]}` differ from its frozen copy, which has the same weights "
             "and the same input"
@@ -133,6 +135,15 @@ class FrozenCopyCheck:
             raise InputError(f"{problem}. It was built in eval mode, so say which is meant: {fix}")
         log.warning(f"{problem}: {fix}")
         self.after_step(None)
+
+
+def outermost_names(model: nn.Module, modules: set[nn.Module]) -> dict[nn.Module, str]:
+    """Return, for each of `modules`, the name of the outermost of them that contains it."""
+    names: dict[nn.Module, str] = {}
+    for name, module in model.named_modules():
+        if module in modules and module not in names:
+            names |= dict.fromkeys(module.modules(), users_name(model, name) or "'*'")
+    return names
 
 
 def differ_by_chance(first: ModuleCall, second: ModuleCall) -> bool:

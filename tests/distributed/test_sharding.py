@@ -242,7 +242,7 @@ def test_a_checkpoint_with_any_part_damaged_is_refused_and_skipped(part, damage,
             [f"{MODEL}={{class: Clamping, layer: blocks.1.mix, after: 11}}"],
             "`blocks.1.mix` is changed during",
         ),
-        ([f"{OPTIMIZER}_args.fused=true"], "fused SGD cannot step on sharded parameters"),
+        ([f"{OPTIMIZER}=SGD", f"{OPTIMIZER}_args.fused=true"], "fused SGD cannot step on sharded parameters"),
         ([f"{MODEL}.class=Penalised"], "a gradient is taken through `blocks.1`"),
     ],
 )

@@ -390,3 +390,9 @@ def test_a_compiled_model_cannot_have_graphs_of_its_own_too():
     assert "makes CUDA graphs of its own" in only_mistake(
         "points.yaml", GRAPH, "train.compile={mode: reduce-overhead}"
     )
+
+
+def test_master_weights_are_updated_in_a_replay(replays):
+    setup = "self.last.bfloat16().register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())"
+    assert messages_of_same_run(*with_model("pass", setup)) == []
+    assert list(replays)[1] >= 14
