@@ -30,7 +30,8 @@ def open_pretrained(model_class: Any, folder: str, adapter_name: str | None) -> 
 
     adapter = peft.PeftConfig.from_pretrained(folder)
     base = model_class.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
-    return peft.PeftModel.from_pretrained(base, folder, adapter_name).eval()
+    is_trainable = adapter.peft_type == "ADALORA"  # Otherwise its forward pass fails on a batch with labels.
+    return peft.PeftModel.from_pretrained(base, folder, adapter_name, is_trainable).eval()
 
 
 def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

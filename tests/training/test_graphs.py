@@ -392,7 +392,8 @@ def test_a_compiled_model_cannot_have_graphs_of_its_own_too():
     )
 
 
-def test_master_weights_are_updated_in_a_replay(replays):
+def test_the_passes_of_half_precision_weights_are_replayed(replays):
     setup = "self.last.bfloat16().register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())"
-    assert messages_of_same_run(*with_model("pass", setup)) == []
-    assert list(replays)[1] >= 14
+    (message,) = messages_of_same_run(*with_model("pass", setup))
+    assert "the update runs eagerly: weights in half precision" in message
+    assert next(iter(replays)) >= 14

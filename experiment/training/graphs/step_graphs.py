@@ -14,6 +14,7 @@ from concern.tensors import map_tensors
 from experiment.optim.groups import parameters_of
 from experiment.optim.joint import JointOptimizer
 from experiment.optim.kernels import can_skip_on_device, option_replaced
+from experiment.optim.master_weights import is_half
 from experiment.training.device_step import DeviceStep, Passes, StepOutput
 from experiment.training.graphs.cuda import Capturer, MemoryPool
 from experiment.training.graphs.inputs import StepInputs
@@ -223,6 +224,8 @@ class StepGraphs:
             return "a hook has `after_backward`"
         if not all(map(can_skip_on_device, self.optimizers())):
             return "the optimizer is not a fused SGD, Adam or AdamW"
+        if any(map(is_half, parameters_of(self.optimizer))):
+            return "weights in half precision are updated through float32 copies"
         return None
 
     def run_update(self, parameters: list[Tensor], passes: Passes) -> StepOutput:
