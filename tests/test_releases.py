@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import labrig
-from tests.distributed.support import together
+from tests.distributed.support import needs_sharding, together
 from tests.forked import run_script
 from tests.stored.support import assert_as_released, nearly
 from tests.support import ROOT, add_parts, checkpoint, command, resumed_at, rows, train, write
@@ -68,6 +68,7 @@ def test_a_stored_checkpoint_goes_on_without_its_run_folder():
     assert_as_released(result.folder, expected["weights"], expected["rows"][earlier:])
 
 
+@needs_sharding
 def test_a_stored_sharded_run_goes_on_as_it_did():
     shutil.copytree(STORED.with_name("format_2"), ".", dirs_exist_ok=True)
     together(2, {"file": str(run("sharded")), "overrides": ["train.checkpoint.resume=auto"]})
