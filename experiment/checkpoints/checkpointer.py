@@ -91,13 +91,15 @@ class Checkpointer:
         )
         require_restorable(state.model)
 
-    def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
+    def update_best(self, scores: Scores, metric: str | None, declared_modes: dict[str, Mode]) -> None:
         """Compare a validation's scores with the best so far. If better, the next save writes `best` too.
 
         Args:
-            metric: The name of the score that selects `best`.
+            metric: The name of the score that selects `best`, or None if the run keeps no `best`.
             declared_modes: For each monitored metric, whether `max` or `min` is better, unless `mode` is set.
         """
+        if metric is None:
+            return
         settings, step = self.settings, self.progress.step
         settings.best.declared_modes = declared_modes
         self.is_new_best = settings.best.update(scores, step, metric, settings.mode, "`best`")

@@ -30,6 +30,10 @@ BEST_KEY = "train.model_saver"
 LoaderAndName = tuple[str, str]
 
 
+class UnrankedError(UndeclaredError):
+    """Nothing says which score to monitor, or whether higher or lower is better."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Follower:
     """Something that monitors a validation score: the `best` checkpoint, early stopping or a scheduler.
@@ -76,7 +80,7 @@ class Monitors:
         self.has_printed_defaults = False
 
     def check_before_training(self, model: nn.Module) -> None:
-        """Fail early, with UndeclaredError, if nothing says whether a monitored score should be high or low.
+        """Fail early, with UnrankedError, if nothing says whether a monitored score should be high or low.
 
         If the experiment file and the measurer do not say enough, the first validation batch is scored in a
         dry run. Cases that remain open are checked by `resolve` at the first validation. Every process must
@@ -171,7 +175,7 @@ class Monitors:
 
         That is the file's `monitor`, or else `main_name` (the measurer's main score), or else the score that
         a resumed run has monitored so far. A torchmetrics collection sorts its scores alphabetically, so its
-        first score is not used as a default. Raise UndeclaredError if nothing else names one of its scores.
+        first score is not used as a default. Raise UnrankedError if nothing else names one of its scores.
         """
         if self.best.monitor:
             return self.best.monitor
@@ -180,7 +184,7 @@ class Monitors:
             return main_name or self.best.stored_metric
         if self.best.stored_metric:
             return self.best.stored_metric
-        raise UndeclaredError(
+        raise UnrankedError(
             f"the measurer is a collection of {', '.join(names)}, so labrig cannot tell which score `best` "
             f"should follow; name one with `{BEST_KEY}.monitor`"
         )
@@ -206,12 +210,12 @@ class Monitors:
         return self.validation.metric_modes.get(name) or declared_mode(self.measurer, name, main_name)
 
 
-def missing_mode(follower: Follower, name: str) -> UndeclaredError:
+def missing_mode(follower: Follower, name: str) -> UnrankedError:
     """Return the error to raise when it is unknown whether a higher or a lower score `name` is better."""
     advice = f"set `{follower.key}.mode` to `max` or `min`"
     if not follower.monitor:
         advice += f", name another score with `{follower.key}.monitor`"
-    return UndeclaredError(
+    return UnrankedError(
         f"labrig does not know whether a higher or a lower `{name}` is better; {advice}, or give the "
         "measurer the attribute `higher_is_better`"
     )

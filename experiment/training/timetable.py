@@ -92,6 +92,14 @@ class Timetable:
             return step * times // self.length.steps > (step - 1) * times // self.length.steps
         return monotonic() - self.last_done[action] >= interval.amount
 
+    def validates_only_at_end(self) -> bool:
+        """Return whether it is certain that no validation is due before the run's last step."""
+        interval = self.intervals["validate"]
+        if interval is None:
+            return True
+        run_lengths = {"step": self.length.steps, "epoch": self.length.epochs, "time": 1}
+        return interval.amount >= (run_lengths.get(interval.unit) or math.inf)
+
     def mark_done(self, action: str) -> None:
         """Remove a periodic action, such as "validate", from `progress.pending`.
 

@@ -44,21 +44,23 @@ class Validator:
     validation: Evaluator | None
     evaluation: Evaluator | None
     draw_plot: Callable[[nn.Module, Path], PictureFolder]
-    monitors: Monitors | None  # None if there is no validation
+    monitors: Monitors | None  # None if no score is monitored
 
     def validate(
         self, step: int, check_stop: Callable[[], None]
-    ) -> tuple[Scores, str, dict[str, PictureFolder]]:
+    ) -> tuple[Scores, str | None, dict[str, PictureFolder]]:
         """Score the `validation` loaders.
 
-        Return the scores, the name of the score that selects the `best` checkpoint, and each loader's
-        pictures. `check_stop` is called before each batch, and may raise to stop the run.
+        Return the scores, the name of the score that selects the `best` checkpoint (None if the run keeps
+        none), and each loader's pictures. `check_stop` is called before each batch, and may raise to stop the
+        run.
         """
-        assert self.validation and self.monitors
+        assert self.validation
         outputs = self.outputs(self.validation, f"step_{step}")
         with self.averaged_model():
             scores = self.validation.evaluate(self.model, outputs, check_stop)
-        return scores, self.monitors.resolve(scores), outputs.picture_folders
+        monitored = self.monitors.resolve(scores) if self.monitors else None
+        return scores, monitored, outputs.picture_folders
 
     @property
     def declared_modes(self) -> dict[str, Mode]:

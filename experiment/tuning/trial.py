@@ -15,6 +15,7 @@ from experiment.run.metrics import is_validation, read_rows
 from experiment.run.scores import Scores, find_score
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import Diverged
+from experiment.training.monitors import BEST_KEY
 from experiment.training.stopping import PRUNED
 from experiment.training.trainer import Trainer
 from experiment.tuning.memory import MemoryMonitor
@@ -162,6 +163,10 @@ def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssig
 
     def add_hooks(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         """Add the hook that recognises out-of-memory errors and, on rank 0, the pruning hook."""
+        if loop.validator.monitors is None:
+            raise InputError(
+                f"a search needs a score to rank its trials; set `{BEST_KEY}.monitor` and `mode`"
+            )
         loop.hooks.add(memory_monitor)
         setup.group.run_on_main(lambda: require_same_basis(open_study(), assignment.number, setup))
         if setup.group.is_main:

@@ -47,7 +47,7 @@ from experiment.training.label_check import LabelCheck, PairedStep
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.model_edits import ModelEdits
-from experiment.training.monitors import BEST_KEY, Follower, Monitors
+from experiment.training.monitors import BEST_KEY, Follower, Monitors, UnrankedError
 from experiment.training.rank_allocation import rank_allocations
 from experiment.training.seeds import Seeds
 from experiment.training.step_weighting import StepWeighting
@@ -350,8 +350,9 @@ def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable
 def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
     """Return the Monitors, which resolve the scores that `best`, early stopping and schedules monitor.
 
-    Return None if the run has no validation. Any checkpoint must be restored already. Raise InputError if it
-    is clear before training that nothing says whether a higher or a lower score is better.
+    Any checkpoint must be restored already. Raise InputError if it is clear before training that nothing says
+    whether a higher or a lower score is better, unless the run has no validations to choose between. Return
+    None for such a run, and for a run without validation.
     """
     if not setup.validation:
         return None
@@ -365,7 +366,13 @@ def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
     )
     others = [as_follower(hook, setup) for hook in hooks.hooks if isinstance(hook, MONITORING_HOOK_CLASSES)]
     monitors = Monitors(setup.validation, best, others)
-    monitors.check_before_training(setup.model)
+    try:
+        monitors.check_before_training(setup.model)
+    except UnrankedError as error:
+        if others or saver.monitor or saver.best_only or not setup.timetable.validates_only_at_end():
+            raise
+        log.info(f"the run validates only at its end, and keeps no `best`, since {error}")
+        return None
     return monitors
 
 

@@ -90,6 +90,18 @@ def test_a_score_without_a_direction_stops_the_run_before_its_first_step(measure
     assert not RUN.exists()
 
 
+@pytest.mark.parametrize("interval", ["1000", "100 epochs"])
+def test_a_run_with_one_validation_needs_no_direction_until_it_has_more(measurer, interval):
+    once = [measurer(), f"validation.interval={interval}", "train.steps=3"]
+    assert train(*once).scores["dev"]["score"] == 3
+    assert saved(RUN) == ["final"]
+    assert "keeps no `best`" in log()
+    with pytest.raises(labrig.InputError, match=r"set `train\.model_saver\.mode`"):
+        train(*once, "validation.interval=4", "train.steps=6", AUTO)
+    with pytest.raises(labrig.InputError, match=r"set `train\.model_saver\.mode`"):
+        train(*once, "train.model_saver.best_only=true")
+
+
 def test_followers_take_the_direction_of_best_or_their_own(measurer):
     plateau = "train.scheduler.learning_rate={class: ReduceLROnPlateau, monitor: cost, mode: max}"
     result = train(measurer(), "train.model_saver.mode=max", "train.early_stopping.patience=1", plateau)
