@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError, UndeclaredError, suggest
-from concern.tensors import is_identical
+from concern.tensors import is_identical, map_tensors
 from experiment.evaluation.logits import has_no_probabilities, is_trained_as_logits, normalizer_of
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
@@ -17,6 +17,7 @@ from structure.structure import Structure
 log = logging.getLogger("labrig")
 
 TARGET_KEYS = ("labels", "label", "target")
+NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
 class OutputAndTarget(NamedTuple):
@@ -152,15 +153,16 @@ class MetricInputs:
     def arguments_for(self, metric: nn.Module, inputs: OutputAndTarget) -> tuple[Any, Any]:
         """Return the output and the target in the precision and shape that this metric takes.
 
-        A half-precision output becomes float32. A class axis that comes last, as in (N, T, C), is moved to
-        give (N, C, T). An output of shape (N, 1) becomes (N,) if the target has that shape. Raise InputError
-        if the target contains the padding label -100 and the metric has no `ignore_index`.
+        Half precision becomes float32, and narrow integers beside a float output become int64. A class axis
+        that comes last, as in (N, T, C), is moved to give (N, C, T). An output of shape (N, 1) becomes (N,)
+        if the target has that shape. Raise InputError if the target contains the padding label -100 and the
+        metric has no `ignore_index`.
         """
-        output, target = inputs.output, inputs.target
+        output, target = map_tensors((inputs.output, inputs.target), widen_half_precision)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return output, target
-        if output.dtype in (torch.float16, torch.bfloat16):  # A sum in these would lose most of its digits.
-            output = output.float()
+        if output.is_floating_point() and target.dtype in NARROW_INTEGERS:  # Their squares would overflow.
+            target = target.long()
         if output.ndim >= 3 and self.has_classes_last(metric, inputs):
             output = output.movedim(-1, 1)
         elif target.ndim == 1 and output.shape == (len(target), 1):
@@ -193,6 +195,11 @@ class MetricInputs:
             f"the output has the shape {list(shape)}, so its {classes} classes may be on its second axis "
             "or on its last; set `structure.class_axis` to 1 or -1"
         )
+
+
+def widen_half_precision(tensor: Tensor) -> Tensor:
+    """Return the tensor in float32 if it is in half precision, in which sums lose digits or overflow."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def class_count(metric: nn.Module) -> int | None:

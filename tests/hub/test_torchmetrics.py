@@ -317,3 +317,19 @@ def test_what_a_metric_cannot_score_is_told_plainly(thirds):
         train("structure.measurer.metrics.accuracy.num_classes=4", file=thirds)
     with pytest.raises(labrig.InputError, match="has only the keys x, y, index"):
         train("structure.measurer=torchmetrics.MeanSquaredError")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.float16, 500), (torch.bfloat16, 500), (torch.uint8, 60), (torch.int32, 50_000)],
+)
+def test_a_target_of_a_narrow_type_loses_no_digits_and_does_not_overflow(project, dtype, scale):
+    inputs = torch.linspace(1, 3, 8)[:, None]
+    targets = (scale * (inputs[:, 0] + torch.tensor([0.3, -0.2] * 4))).to(dtype)
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Flatten(0))
+    nn.init.constant_(model[0].weight, scale)
+    samples = list(zip(inputs, targets, strict=True))
+    scores = scored(model, samples, torchmetrics.R2Score(), loss=nn.L1Loss())
+    exact = targets.double()
+    unexplained = (scale * inputs[:, 0] - exact).square().sum() / (exact - exact.mean()).square().sum()
+    assert list(scores.values()) == pytest.approx([1 - unexplained.item()], abs=1e-5)
