@@ -129,8 +129,11 @@ def torch_loader_as_dict(loader: Any) -> str:
     """
     keys: dict[str, Any] = {"dataset": "loader.dataset"}
     sampler_name = type(loader.sampler).__name__
+    is_indexed_by_lists = loader.batch_sampler is None and hasattr(loader.sampler, "batch_size")
     if loader.batch_size is None and loader.batch_sampler is not None:
         keys["batch_sampler"] = "loader.batch_sampler"
+    elif is_indexed_by_lists:
+        keys["batch_sampler"] = "loader.sampler"
     else:
         keys |= {"batch_size": loader.batch_size or 1, "drop_last": loader.drop_last}
         if sampler_name == "SequentialSampler":
@@ -138,7 +141,7 @@ def torch_loader_as_dict(loader: Any) -> str:
         # For an iterable dataset, torch uses a private placeholder as the sampler.
         elif not sampler_name.startswith("_"):
             keys["sampler"] = "loader.sampler"
-    if loader.batch_sampler is None:
+    if loader.batch_sampler is None and not is_indexed_by_lists:
         keys["collect_fn"] = "lambda samples: samples[0]"
     elif not str(getattr(loader.collate_fn, "__module__", "")).startswith("torch."):
         keys["collect_fn"] = "loader.collate_fn"

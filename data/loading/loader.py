@@ -5,11 +5,13 @@ import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch.utils.data import BatchSampler
 
 from concern.config.markers import Objection, Role, SuppliedArguments
 from concern.errors import InputError, suggest
@@ -90,6 +92,16 @@ class DataLoader:
     split_stream: SplitSetting = None
 
     alternatives = ("batch_size", "batch_sampler")
+
+    def __post_init__(self) -> None:
+        """Take a BatchSampler that is given as `sampler` for the `batch_sampler`, as torch's users mean it.
+
+        That is unclear beside a `batch_size`, `drop_last` or `collect_fn`, so such a loader is left as it is.
+        """
+        sampler_class = self.sampler.func if isinstance(self.sampler, partial) else type(self.sampler)
+        gives_batches = isinstance(sampler_class, type) and issubclass(sampler_class, BatchSampler)
+        if gives_batches and self.batch_size == 1 and not (self.drop_last or self.collect_fn):
+            self.sampler, self.batch_sampler = None, self.sampler
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -1,5 +1,6 @@
 import itertools
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.utils import data
 
 import labrig
+from concern.config.advice import torch_loader_as_dict
 from data.loading.length_batches import LengthBatches
 from data.loading.loader import DataLoader
 from tests.data.support import assert_resumes, flat, read, warnings
@@ -65,6 +67,17 @@ def test_a_sampler_has_a_new_order_each_epoch_and_resumes_anywhere(kind, caplog)
     assert len(epochs) == 3 and epochs[0] != epochs[1] != epochs[2]
     batched = assert_resumes(lambda: loader(batch_sampler=data.BatchSampler(make(), 3, True)), 13, caplog)
     assert batched[0] != batched[1]
+
+
+def test_a_batch_sampler_may_be_given_as_the_sampler():
+    dataset, sampler = torch.arange(14), data.BatchSampler(NUMBERS[::-1], 4, False)
+    theirs = data.DataLoader(dataset, sampler=sampler, batch_size=None)
+    advised = torch_loader_as_dict(theirs)
+    assert advised == '{"dataset": loader.dataset, "batch_sampler": loader.sampler}'
+    with closing(DataLoader(dataset=dataset, sampler=sampler).feed(0, training=False)) as feed:
+        assert [batch.content.tolist() for batch in feed.first_epoch()] == [
+            batch.tolist() for batch in theirs
+        ]
 
 
 def test_the_batches_are_those_of_torch():
