@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.distributed.support import needs_sharding
 from tests.support import LABRIG, ROOT, command, write
 
 # These two describe labrig itself, and not how to do something with it.
@@ -71,7 +72,11 @@ def test_the_examples_in_the_readme_run():
     assert run_blocks((ROOT / "README.md").read_text(encoding="utf-8")) > 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=needs_sharding if page.name == "sharding.md" else ()) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_each_page_says_what_it_is_for_and_then_gives_an_example_that_runs(page):
     introduction, example, *_ = re.split(r"^## ", page.read_text(encoding="utf-8"), flags=re.MULTILINE)
     assert len(introduction.strip().splitlines()) > 2 and not fenced_blocks(introduction)
