@@ -1,6 +1,5 @@
 """The copies of the user's code in a run folder: `code/`, and `code_<digest>/` for each later version."""
 
-import hashlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,15 +67,6 @@ def secret_variables(run: Path) -> list[str]:
     """Return the environment variables that the placeholders in a run's saved code name."""
     files = run.glob(f"{FIRST_FOLDER}*/**/*.py")
     return sorted({variable for file in files for variable in variables_in(file.read_bytes())})
-
-
-def read_if_unchanged(file: Path, digest: str) -> bytes | None:
-    """Return a file's bytes if their SHA-256 is `digest`, or None if it differs or the file is unreadable."""
-    try:
-        content = file.read_bytes()
-    except (OSError, ValueError):
-        return None
-    return content if hashlib.sha256(content).hexdigest() == digest else None
 
 
 def copies_of(run: Path, file: Path) -> list[Path]:

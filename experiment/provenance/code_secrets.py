@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 
@@ -14,7 +15,38 @@ from concern.secrets import Span, embedded_secrets, joined
 
 PLACEHOLDER = re.compile(r"\$\{secret:(LABRIG_CODE_\w+)\}")
 TEMPLATE_FIELD = re.compile(r"\{.*\}|%s|%\(")  # A string with one of these is filled in by the program.
-MAX_ATTEMPTS = 10_000
+MAX_ATTEMPTS = 200  # Each takes about a tenth of a second.
+SLOW_PREFIX = "scrypt:"
+
+
+def code_digest(content: bytes) -> str:
+    """Return the digest that a run records for a Python file: its SHA-256, unless it holds a secret.
+
+    The rest of the file is saved, so a quick hash would let anyone try billions of passwords against it.
+    """
+    return slow_digest(content) if secret_spans(as_text(content)) else hashlib.sha256(content).hexdigest()
+
+
+@lru_cache
+def slow_digest(content: bytes) -> str:
+    """Return a file's hash by scrypt, which is made for passwords. Equal files must get equal hashes."""
+    key = hashlib.scrypt(content, salt=b"labrig code", n=2**15, r=8, p=1, maxmem=2**26, dklen=32)
+    return SLOW_PREFIX + key.hex()
+
+
+def has_digest(content: bytes, digest: str) -> bool:
+    """Return whether `digest`, of either kind that `code_digest` gives, is that of `content`."""
+    is_slow = digest.startswith(SLOW_PREFIX)
+    return digest == (slow_digest(content) if is_slow else hashlib.sha256(content).hexdigest())
+
+
+def read_if_unchanged(file: Path, digest: str) -> bytes | None:
+    """Return a file's bytes if they have the `digest`, or None if they differ or cannot be read."""
+    try:
+        content = file.read_bytes()
+    except (OSError, ValueError):
+        return None
+    return content if has_digest(content, digest) else None
 
 
 def secret_spans(source: str) -> list[Span]:
@@ -45,12 +77,12 @@ def variables_in(content: bytes) -> list[str]:
 
 
 def with_secrets(content: bytes, digest: str, original: Path | None) -> bytes | None:
-    """Return a saved file as it was run, which has the SHA-256 `digest`, or None if that cannot be had.
+    """Return a saved file as it was run, which has the `digest`, or None if that cannot be had.
 
     Its secrets are looked for in the environment, and in `original`, today's version of the file.
     """
     attempts = islice(fillings(content, original), MAX_ATTEMPTS)
-    return next((attempt for attempt in attempts if hashlib.sha256(attempt).hexdigest() == digest), None)
+    return next((attempt for attempt in attempts if has_digest(attempt, digest)), None)
 
 
 def fillings(content: bytes, original: Path | None) -> Iterator[bytes]:

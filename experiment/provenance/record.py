@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from experiment.migrations.runs import infer_code_record
+from experiment.provenance.code_secrets import has_digest, read_if_unchanged
 from experiment.run.info import read_info
 
 RECORD_KEY = "made_from"
@@ -32,13 +33,18 @@ class Code:
 
     Args:
         digest: A hash of `files`, which does not depend on the project's location.
-        files: The SHA-256 of each file, by name.
+        files: The `code_digest` of each file, by name.
         paths: The absolute path of each file, by name. A notebook's classes have none.
     """
 
     digest: str
     files: dict[str, str]
     paths: dict[str, str] = field(default_factory=dict)
+
+    def has_file(self, name: str, digest: str) -> bool:
+        """Return whether the file `name` has this `digest` too, which may be of another kind."""
+        content = read_if_unchanged(Path(self.paths[name]), digest) if name in self.paths else None
+        return content is not None and has_digest(content, self.files[name])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +101,11 @@ class MadeFrom:
         A file that only one record has does not count. Either the file that imports it was edited too, or a
         setting names it, and settings are compared separately.
         """
-        return list(changed_values(earlier.code.files, self.code.files)) if earlier.code and self.code else []
+        if not (earlier.code and self.code):
+            return []
+        digests = earlier.code.files
+        names = changed_values(digests, self.code.files)
+        return [name for name in names if not self.code.has_file(name, digests[name])]
 
     def changed_data(self, earlier: "MadeFrom") -> list[str]:
         """Return the names of the loaders whose data hash is in both records, and differs between them."""

@@ -9,7 +9,8 @@ from concern.config.saved_code import SavedCode
 from concern.errors import InputError
 from concern.files import display_path
 from experiment.migrations.runs import infer_code_record
-from experiment.provenance.code_folder import read_code, read_if_unchanged, secret_variables
+from experiment.provenance.code_folder import read_code, secret_variables
+from experiment.provenance.code_secrets import read_if_unchanged
 from experiment.provenance.record import Code, MadeFrom
 from experiment.run.folder import saved_config
 from experiment.run.moving import Relocation, absolute_paths_in

@@ -1,7 +1,6 @@
 """Collecting the user's code: the files that an experiment names, and the local modules that those import."""
 
 import ast
-import hashlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -26,6 +25,7 @@ from concern.config.python_reader import is_class_or_function
 from concern.config.saved_code import SavedCode, is_saved_module
 from concern.files import safe_name
 from concern.nested import leaves
+from experiment.provenance.code_secrets import code_digest
 from experiment.provenance.libraries import distribution_of
 from experiment.provenance.record import Code, combine_digests
 
@@ -72,7 +72,7 @@ class Sources:
 
     def record(self) -> Code:
         """Return the digests and the paths of the files."""
-        files = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(self.contents.items())}
+        files = {name: code_digest(content) for name, content in sorted(self.contents.items())}
         paths = {name: str(path) for name, path in sorted(self.paths.items())}
         return Code(combine_digests(files), files, paths)
 

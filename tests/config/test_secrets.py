@@ -1,5 +1,6 @@
 """Secrets reach the components that take them, and no file or message. All the secrets here are made up."""
 
+import hashlib
 import json
 import shlex
 import shutil
@@ -15,8 +16,9 @@ from concern import masking
 from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.inference.stored_config import settings_for
-from experiment.provenance.record import records_of
+from experiment.provenance.record import Code, MadeFrom, records_of
 from experiment.run.differences import changed_settings
+from experiment.run.info import read_info
 from experiment.tuning.variant_file import write_variant
 from tests.support import AUTO, RUN, add_parts, command, log, only_mistake, train, variant, write
 
@@ -259,6 +261,9 @@ def test_a_secret_in_the_code_is_not_saved_and_the_saved_code_still_runs(monkeyp
     add_parts(f"PASSWORD = '{SECRET}'\nURL = 'pg://lab:{MARK}2@db'\nassert len(PASSWORD + URL) == 37")
     result = train("train.epochs=1")
     run, source = result.folder, Path("parts.py").read_text()
+    quick_hash, record = hashlib.sha256(source.encode()).hexdigest(), MadeFrom.read(read_info(run))
+    assert quick_hash not in (run / "run.json").read_text()
+    assert record.edited_files(MadeFrom(code=Code("", {"parts.py": quick_hash}))) == []
     assert [name for name in files_with() if name.startswith("workspace")] == []
     write("parts.py", f"api_key = '{RANDOM}'\n{source}\nraise SystemError")
     assert score() == result.scores
