@@ -32,4 +32,4 @@ def test_a_module_that_the_builder_joins_to_a_loss_can_adapt_its_weights_and_its
     torch.save(wider.state_dict(), "wider.pt")
     first = train(Adapting(2, 1), 1, weights="wider.pt")
     assert torch.equal(first.module.weight, wider.weight[:1])
-    assert train(Adapting(2, 1), 2, resume="auto").module.sized_for == ["bias", "weight"]
+    assert train(Adapting(2, 1), 2, resume=first.folder).module.sized_for == ["bias", "weight"]
