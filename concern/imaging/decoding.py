@@ -18,6 +18,7 @@ NOT_TURNED = 1  # A value of the orientation tag.
 WHITE_IS_ZERO = 0  # A value of TIFF's PHOTOMETRIC_INTERPRETATION.
 SIGNED = 2  # A value of TIFF's SAMPLEFORMAT.
 SEPARATE_PLANES = 2  # A value of TIFF's PLANAR_CONFIGURATION.
+OPENCV_FORMATS = ("JPEG", "MPO", "BMP", "PPM", "JPEG2000")
 PNG_DEPTH_OFFSET = 24  # This byte of a PNG file holds its bits per sample.
 
 # For each value of the orientation tag, this is the operation that turns the stored pixels upright.
@@ -41,8 +42,8 @@ def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
     become white.
     """
     with Image.open(io.BytesIO(encoded)) as image:
-        # OpenCV is quicker than Pillow, but it drops transparency, and it always rotates these three formats.
-        if image.format not in ("PNG", "TIFF", "WEBP") and not image.has_transparency_data:
+        # OpenCV is quicker than Pillow, but it drops transparency, and lacks or rotates other formats.
+        if image.format in OPENCV_FORMATS and not image.has_transparency_data:
             flags = cv2.IMREAD_COLOR if upright else cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
             return cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
         if image.format == "TIFF":

@@ -23,8 +23,13 @@ log = logging.getLogger("labrig")
 # An image is read either as its pixels are stored, or rotated upright as its EXIF or TIFF tag says.
 Orientation = Literal["stored", "upright"]
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
-UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
+# Pillow reads these only in a recent version, or with a plugin. Otherwise they count as unreadable images.
+NEW_SUFFIXES = {".avif", ".heic", ".heif", ".jxl"}
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"),
+    *(".gif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+    *NEW_SUFFIXES,
+}
 MAX_IMAGE_PIXELS = 150_000_000
 LIMITS = f"{MAX_IMAGE_PIXELS // 10**6} megapixels, or {MAX_IMAGE_SIDE:,} pixels a side"
 TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
@@ -130,6 +135,8 @@ def unreadable_error(path: Path, reason: str | None = None, page: str | None = N
         return InputError(f"{name} is a PDF, where an image is needed; save each page as a PNG file")
     if path.suffix.lower() in (".tif", ".tiff"):
         return InputError(f"{name} is damaged, or is a rare kind of TIFF; save it as 8-bit RGB or as PNG")
+    if path.suffix.lower() in NEW_SUFFIXES:
+        return InputError(f"{name} is damaged, or in a format that Pillow lacks; save it as JPEG or PNG")
     return InputError(f"{name} is damaged or is not an image")
 
 
@@ -197,20 +204,17 @@ def visible_files(folder: Path) -> list[Path]:
 def images_in(folder: Path, suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
     """Return the sorted image files directly in a folder. Raise an InputError if there are none.
 
-    A file counts as an image if it has one of `suffixes`. A warning names what is skipped: images in
-    unsupported formats, and subfolders that contain images.
+    A file counts as an image if it has one of `suffixes`. A warning names what is skipped: PDFs, and
+    subfolders that contain images.
     """
     files = visible_files(folder)
-    unsupported_suffixes = UNSUPPORTED_SUFFIXES - set(suffixes)
-    skipped_names = [file.name for file in files if file.suffix.lower() in unsupported_suffixes]
+    skipped_names = [file.name for file in files if file.suffix.lower() == ".pdf" and ".pdf" not in suffixes]
     subfolders = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
     for subfolder in subfolders:
         if any(path.suffix.lower() in suffixes for path in subfolder.glob("*")):
             skipped_names.append(f"{subfolder.name}/")
     if skipped_names:
-        log.warning(
-            f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped_names[:9])}"
-        )
+        log.warning(f"subfolders and PDFs in {folder} are not read: {', '.join(skipped_names[:9])}")
     images = [file for file in files if file.suffix.lower() in suffixes]
     if not images:
         raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(suffixes))})")

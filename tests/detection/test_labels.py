@@ -68,13 +68,13 @@ def test_what_looks_wrong_is_not_passed_over(tmp_path, caplog):
         "imageHeight": 480,
         "shapes": [{"label": "x", "points": [[1, 1], [9, 1], [9, 9]]}],
     }
-    files = {"a.png": None, "a.json": json.dumps(shapes), "sub/b.png": None, "c.heic": ""}
+    files = {"a.png": None, "a.json": json.dumps(shapes), "sub/b.png": None, "c.pdf": ""}
     ImageDataset(
         image_dir=folder_of(tmp_path / "one", files | {"d.png": None, "d.txt": f"{HEXAGON},x"}),
         points=4,
         scale_labels=False,
     )
-    assert all(words in caplog.text for words in ("c.heic, sub", "`points: 4`"))
+    assert all(words in caplog.text for words in ("c.pdf, sub", "`points: 4`"))
     with pytest.raises(InputError, match=r"labelled at 640 × 480\. Set `scale_labels`"):
         ImageDataset(image_dir=tmp_path / "one")
     with pytest.raises(InputError, match="from 0 to 1"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from concern.errors import InputError
 from data.classification.folders import ClassFolders
@@ -159,3 +160,17 @@ def test_images_in_the_subfolders_of_a_class_are_not_lost(tmp_path):
     dataset = ClassFolders(tmp_path, subfolders=True)
     assert [sample["label"] for sample in dataset] == [0, 0, 1]
     assert len(ClassFolders(tmp_path, subfolders=False)) == 2
+
+
+def test_a_class_has_every_image_that_pillow_reads_and_any_other_is_unreadable(tmp_path):
+    (tmp_path / "red").mkdir()
+    suffixes = {".gif", ".tga", ".ppm", ".jp2", ".avif"} & Image.registered_extensions().keys()
+    for suffix in suffixes:
+        Image.new("RGB", (8, 6), "red").save(tmp_path / f"red/a{suffix}")
+    (tmp_path / "red/b.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match=r"`skip_unreadable`\s+.*b\.heic .* save it as JPEG"):
+        ClassFolders(tmp_path)
+    dataset = ClassFolders(tmp_path, skip_unreadable=1)
+    assert len(dataset) == len(suffixes)
+    for index in range(len(dataset)):
+        assert dataset[index]["image"][5, 7].tolist() == pytest.approx([0, 0, 255], abs=3)
