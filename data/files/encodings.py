@@ -9,17 +9,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from concern.byte_order_marks import marked_encoding
 from concern.errors import InputError
 
 GIB = 2**30
 MAX_TEXT_BYTES = 4 * GIB
-# Excel's "Unicode Text" and the output of Windows PowerShell start with the mark of UTF-16.
-CODECS_BY_MARK = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def python_encoding(name: str) -> str:
@@ -35,13 +29,6 @@ def python_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(python_encoding)]
-
-
-def marked_encoding(file: Path) -> str | None:
-    """Return the codec that a file declares by its byte order mark, or None if it has no such mark."""
-    with file.open("rb") as stream:
-        start = stream.read(4)
-    return next((codec for mark, codec in CODECS_BY_MARK.items() if start.startswith(mark)), None)
 
 
 def read_text(

@@ -8,9 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from concern.byte_order_marks import marked_encoding
 from concern.errors import InputError
 from data.files.defaults import DefaultChoices
-from data.files.encodings import marked_encoding, python_encoding, read_text
+from data.files.encodings import python_encoding, read_text
 from data.files.table_columns import (
     decimal_mark_of,
     ends_in_totals,

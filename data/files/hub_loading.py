@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
+from concern.byte_order_marks import marked_encoding
 from concern.config.libraries import imported_member
 from concern.errors import InputError
 from concern.files import atomically
 from concern.memory import collector_paused
-from data.files.encodings import marked_encoding, read_text
+from data.files.encodings import read_text
 from data.files.hub_csv import CsvTable, are_known_options, encoding_in
 from data.files.table_columns import MISSING_VALUES
 

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
+from concern.byte_order_marks import marked_encoding
 from concern.errors import InputError
 from concern.files import display_path
 
@@ -11,16 +12,17 @@ MAX_ALPHABET_BYTES = 2**20  # All of Unicode's letters take about half of this.
 
 
 def read_alphabet(path: Path) -> str:
-    """Return the distinct characters of a UTF-8 file, sorted, with a space and no other whitespace.
+    """Return the distinct characters of a text file, sorted, with a space and no other whitespace.
 
-    Raise InputError if the file cannot be read, is too large, has another encoding or is empty.
+    Raise InputError if the file cannot be read, is too large, is empty, or is not UTF-8 and has no
+    byte order mark.
     """
     try:
         if path.stat().st_size > MAX_ALPHABET_BYTES:
             raise InputError(
                 f"the alphabet {display_path(path)} passes the limit of 1 MiB; list each character once"
             )
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding=marked_encoding(path) or "utf-8").splitlines()
     except OSError as error:
         raise InputError(f"cannot read the alphabet {path.absolute()}: {error.strerror}") from None
     except UnicodeDecodeError:

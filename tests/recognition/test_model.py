@@ -14,6 +14,7 @@ from concern.errors import InputError
 from concern.imaging.direction import printed_order, spoken_order
 from concern.imaging.lines import MAX_LINE_WIDTH, prepare_line
 from data.recognition.dataset import CollateLines
+from experiment.tasks.recognition.paddle import read_dictionary
 from structure.recognition.alphabet import read_alphabet
 from structure.recognition.decoding import decode
 from structure.recognition.measurer import RecognitionMeasurer
@@ -148,9 +149,16 @@ def test_an_alphabet_is_its_characters_however_they_are_laid_out(tmp_path, conte
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("ab".encode("utf-16"), "UTF-8"), ("ab".encode("utf-16-le"), "UTF-8"), (b"\n", "is empty")],
+    [("é".encode("cp1252"), "UTF-8"), ("ab".encode("utf-16-le"), "UTF-8"), (b"\n", "is empty")],
 )
 def test_an_alphabet_that_would_be_misread_is_refused(tmp_path, content, message):
     (tmp_path / "alphabet.txt").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_alphabet(tmp_path / "alphabet.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_gives_the_encoding_of_an_alphabet_or_a_dictionary(tmp_path, encoding):
+    (tmp_path / "alphabet.txt").write_bytes("\ufeffЖ\r\na".encode(encoding))
+    assert read_alphabet(tmp_path / "alphabet.txt") == " aЖ"
+    assert read_dictionary(tmp_path / "alphabet.txt") == "Ж\na"

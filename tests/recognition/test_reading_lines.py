@@ -160,13 +160,13 @@ def test_a_dictionary_names_a_paddle_recognizers_characters(saved):
 
 
 def test_what_is_no_whole_recognizer_is_refused(trained):
-    Path("utf16.txt").write_text("a\nb", encoding="utf-16")
+    Path("latin.txt").write_text("é\nb", encoding="cp1252")
     paddle = write_recognizer("paddle.onnx")
     refused = [
         (write_recognizer("bare.onnx", characters=""), None, "does not hold its alphabet"),
         (write_recognizer("fixed.onnx", width=320), None, "one width only"),
         (paddle, write("short.txt", "a"), "tells 3 characters apart, but short.txt lists 1"),
-        (paddle, Path("utf16.txt"), "not UTF-8"),
+        (paddle, Path("latin.txt"), "not UTF-8"),
         (paddle, Path("gone.txt"), "cannot read the dictionary"),
         (trained[1], Path("short.txt"), "hold their own alphabet"),
         ("gone", None, "there is no model"),

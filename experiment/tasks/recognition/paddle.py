@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from concern.byte_order_marks import marked_encoding
 from concern.errors import InputError
 from concern.files import display_path
 from concern.imaging.lines import MAX_LINE_WIDTH
@@ -35,6 +36,8 @@ class PaddleRecognizer(Recognizer):
 
     Its characters come from the `dictionary` file, or else from the ONNX file's metadata.
     """
+
+    mirrors_brackets = False
 
     def __init__(self, export: ExportedFile, dictionary: Path | None) -> None:
         """Open a PaddleOCR recogniser, with its characters from the `dictionary` file or its own metadata."""
@@ -96,7 +99,7 @@ def read_dictionary(path: Path) -> str:
             raise InputError(
                 f"{display_path(path)} passes a dictionary's limit of {MAX_DICTIONARY_BYTES >> 20} MiB"
             )
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding=marked_encoding(path) or "utf-8")
     except OSError as error:
         raise InputError(f"cannot read the dictionary {display_path(path)}: {error.strerror}") from None
     except UnicodeError:
