@@ -73,6 +73,30 @@ def spoken_order(printed: str) -> str:
     return reorder("".join(characters), from_the_right=True)
 
 
+def swap_brackets(printed: str) -> str:
+    """Return a printed line with each bracket in right-to-left text replaced by its mirror image.
+
+    Some recognisers give such a bracket as it is spoken. This converts their output to the printed one, and
+    also back.
+    """
+    kinds = kinds_of(printed).replace("a", "r")
+    if "r" not in kinds:
+        return printed
+    # The pattern finds what runs from the line's other end: a stretch that has such a letter at both ends.
+    from_the_right = kinds.count("r") >= kinds.count("l")
+    stretches = re.finditer("l[^r]*l" if from_the_right else "r[^l]*r", kinds)
+    opposed = {index for stretch in stretches for index in range(*stretch.span())}
+    return "".join(
+        mirror_image(character) if (index in opposed) != from_the_right else character
+        for index, character in enumerate(printed)
+    )
+
+
+def mirror_image(character: str) -> str:
+    """Return the character that right-to-left text shows in place of this one, such as `)` for `(`."""
+    return reorder(character, from_the_right=True) if unicodedata.mirrored(character) else character
+
+
 def reorder(text: str, from_the_right: bool) -> str:
     """Apply Unicode's bidirectional algorithm to a line of this direction, and drop invisible controls."""
     from bidi import get_display  # type: ignore[import-untyped]

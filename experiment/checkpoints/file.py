@@ -12,6 +12,7 @@ from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, 
 from experiment.checkpoints.folders import move_checkpoint
 from experiment.checkpoints.foreign import find_inner_weights, read_weights_among_objects
 from experiment.migrations.checkpoints import upgrade_checkpoint
+from experiment.migrations.recognizers import upgrade_exported_weights
 from experiment.run.folder import INDEX, is_sharded_checkpoint
 
 FORMAT = 1
@@ -126,6 +127,7 @@ def read_unchanging_checkpoint(path: Path, lazily: bool, checks: bool) -> dict[s
             return with_unread_tensors(content, file.parent, checks)
         return content
     if is_state_dict(content):
+        upgrade_exported_weights(content, file)
         return foreign_checkpoint(content)
     if weights := find_inner_weights(content, path):
         return foreign_checkpoint(weights)

@@ -20,9 +20,10 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import display_path
+from experiment.migrations.recognizers import mark_unmirrored
 from experiment.migrations.streams import upgrade_stream_state
 
-LAYOUT = 3
+LAYOUT = 4
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -96,5 +97,16 @@ def upgrade_layout_2(checkpoint: dict[str, Any]) -> None:
         checkpoint["metadata_checksum"] = None
 
 
+def upgrade_layout_3(checkpoint: dict[str, Any]) -> None:
+    """Upgrade a checkpoint in place from layout 3 to 4, from which on recognisers mirror brackets."""
+    mark_unmirrored(checkpoint["model"])
+    mark_unmirrored(checkpoint.get("trained_model", {}))
+    mark_unmirrored(checkpoint.get("resumed_model", {}).get("model", {}))
+
+
 # Each function takes a checkpoint from the layout of its key to the next.
-UPGRADES: dict[int, Callable[[dict[str, Any]], None]] = {1: upgrade_layout_1, 2: upgrade_layout_2}
+UPGRADES: dict[int, Callable[[dict[str, Any]], None]] = {
+    1: upgrade_layout_1,
+    2: upgrade_layout_2,
+    3: upgrade_layout_3,
+}

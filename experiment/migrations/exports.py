@@ -30,12 +30,20 @@ def is_from_unlisted_export(file: Path) -> bool:
 def upgrade_facts(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> dict[str, Any] | None:
     """Return an exported file's `labrig_model` object in the current format, or None for another tool's file.
 
-    An old file does not name its task, so the task is inferred from the keys that the file has. An object in
-    any format other than 1 is returned unchanged.
-
     Args:
         facts: The object in the file's entry `labrig_model`, or None if it has no such entry.
         entries: All of the file's metadata.
+    """
+    facts = with_task(facts, entries)
+    if facts and facts.get("task") == "recognition":  # See recognizers.py.
+        return {"mirrors_brackets": False} | facts
+    return facts
+
+
+def with_task(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> dict[str, Any] | None:
+    """Return the `facts` of `upgrade_facts` in format 2. Those of any format but 1 are returned unchanged.
+
+    An old file does not name its task, so the task is inferred from the keys that the file has.
     """
     if facts is None:
         if "labrig_spec" in entries:

@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from concern.config.bounds import Fraction
 from concern.errors import InputError
-from concern.imaging.direction import printed_order
+from concern.imaging.direction import mirror_image, printed_order, swap_brackets
 from concern.imaging.lines import FRAME_WIDTH, frames_needed
 from concern.shards import full_tensor
 from structure.recognition.alphabet import describe_counts, read_alphabet
@@ -26,6 +26,7 @@ class CharacterHead(LazyModuleMixin, nn.Module):
     """A linear layer with an output for CTC's blank and for each character, which also stores its alphabet.
 
     It is a lazy module: it gets its size from `set_alphabet`, or from the weights that are loaded into it.
+    The `code_points` are negated in a model that does not mirror brackets, so that its weights say so.
     """
 
     weight: Any
@@ -42,14 +43,15 @@ class CharacterHead(LazyModuleMixin, nn.Module):
         self.register_buffer("code_points", code_points)
 
     @torch.no_grad()
-    def set_alphabet(self, alphabet: str) -> None:
+    def set_alphabet(self, alphabet: str, mirrors_brackets: bool = True) -> None:
         """Store the alphabet, and materialise random weights for CTC's blank and for each character."""
         self.weight.materialize((1 + len(alphabet), self.width))
         self.bias.materialize((1 + len(alphabet),))
         self.code_points.materialize((len(alphabet),))
         nn.init.normal_(self.weight, std=0.02)
         nn.init.zeros_(self.bias)
-        self.code_points.copy_(torch.tensor([ord(character) for character in alphabet]))
+        sign = 1 if mirrors_brackets else -1
+        self.code_points.copy_(torch.tensor([sign * ord(character) for character in alphabet]))
 
     def initialize_parameters(self, *inputs: Any) -> None:
         """Raise InputError if the layer has no alphabet. torch calls this before a lazy layer first runs."""
@@ -70,7 +72,7 @@ class CTCRecognizer(nn.Module):
     It cuts the line into frames, which are slices a few pixels wide, and scores each character in each frame.
 
     Args:
-        alphabet: A UTF-8 file of the characters to learn; by default those of the training labels, and
+        alphabet: A text file of the characters to learn; by default those of the training labels, and
             those of the recogniser that is fine-tuned.
         height: The height of a line in pixels. The datasets' `height` must be the same.
         channels: The convolutions' numbers of channels at a half, a quarter and an eighth of that height.
@@ -101,11 +103,17 @@ class CTCRecognizer(nn.Module):
         self.head = CharacterHead(width)
         self.reported_characters: set[str] = set()
         self.inherited_characters = ""
+        self.will_mirror_brackets = True
 
     @property
     def alphabet(self) -> str:
         """The characters that the model can read, in the order of its classes after the blank."""
-        return "".join(map(chr, self.head.code_points.tolist()))
+        return read_code_points(self.head.code_points)[0]
+
+    @property
+    def mirrors_brackets(self) -> bool:
+        """Whether the model gives a bracket in right-to-left text as it is printed, and not as spoken."""
+        return read_code_points(self.head.code_points)[1]
 
     def read(self, image: Tensor, frame_counts: Tensor | None = None) -> Tensor:
         """Return CTC's log-probabilities for a batch of lines, of shape (batch, frames, 1 + characters).
@@ -129,15 +137,19 @@ class CTCRecognizer(nn.Module):
                 f"the dataset's `height` is {image.shape[2]}, and the model's {self.height}; make them equal"
             )
         if training and self.head.has_uninitialized_params():
-            self.head.set_alphabet(self.choose_alphabet(batch))
+            self.head.set_alphabet(self.choose_alphabet(batch), self.will_mirror_brackets)
         log_probabilities = self.read(image, frame_counts)
-        alphabet = self.alphabet
+        alphabet, mirrors_brackets = read_code_points(self.head.code_points)
         pred = {"log_probabilities": log_probabilities, "frames": frame_counts, "alphabet": alphabet}
+        if not mirrors_brackets:
+            pred["mirrors_brackets"] = False
         if not training:
             return pred
         if self.training:
             self.warn_of_unknown_characters(batch.get("characters", {}), alphabet)
-        loss, left_out = ctc_loss(log_probabilities, frame_counts.tolist(), batch["text"], alphabet)
+        loss, left_out = ctc_loss(
+            log_probabilities, frame_counts.tolist(), batch["text"], alphabet, mirrors_brackets
+        )
         return loss, pred, {"left_out": left_out}
 
     def loss_count(self, batch: dict[str, Any]) -> int:
@@ -145,8 +157,9 @@ class CTCRecognizer(nn.Module):
 
         It is at least 1, so that the metric `left_out` is logged even if every line is left out.
         """
-        characters, frame_counts = set(self.alphabet), (batch["width"] // FRAME_WIDTH).tolist()
-        lines = zip(map(printed_order, batch["text"]), frame_counts, strict=True)
+        alphabet, mirrors_brackets = read_code_points(self.head.code_points)
+        characters, frame_counts = set(alphabet), (batch["width"] // FRAME_WIDTH).tolist()
+        lines = zip(targets_of(batch["text"], mirrors_brackets), frame_counts, strict=True)
         return max(sum(len(text) for text, frames in lines if is_readable(text, frames, characters)), 1)
 
     def choose_alphabet(self, batch: dict[str, Any]) -> str:
@@ -155,7 +168,10 @@ class CTCRecognizer(nn.Module):
             return read_alphabet(self.alphabet_file)
         if "characters" not in batch:
             raise InputError("this dataset does not list its characters; give the recogniser an `alphabet`")
-        return "".join(sorted({" ", *batch["characters"], *self.inherited_characters}))
+        characters = {" ", *batch["characters"], *self.inherited_characters}
+        if not self.will_mirror_brackets:  # The dataset lists its characters as they are printed.
+            characters |= set(map(mirror_image, batch["characters"]))
+        return "".join(sorted(characters))
 
     def warn_of_unknown_characters(self, counts: dict[str, int], alphabet: str) -> None:
         """Warn of characters in the training labels that the alphabet lacks, only once for each character.
@@ -179,16 +195,16 @@ class CTCRecognizer(nn.Module):
         labrig calls this before a resume, so that a run keeps its alphabet even if the labels have changed.
         """
         if "head.code_points" in weights and self.head.has_uninitialized_params():
-            self.head.set_alphabet("".join(map(chr, weights["head.code_points"].tolist())))
+            self.head.set_alphabet(*read_code_points(weights["head.code_points"]))
 
     def inherit_from(self, weights: dict[str, Any]) -> None:
-        """Note the alphabet in the state dict `weights`, so that fine-tuning keeps all its characters.
+        """Note the alphabet in the state dict `weights`, so that fine-tuning keeps all that it means.
 
         labrig calls this before the first batch sizes the output layer.
         """
         for name, value in weights.items():
             if name.endswith("head.code_points"):  # A wrapper may have put a prefix before the name.
-                self.inherited_characters = "".join(map(chr, value.tolist()))
+                self.inherited_characters, self.will_mirror_brackets = read_code_points(value)
 
     def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Return another recogniser's state dict with its head adapted to this alphabet, for fine-tuning.
@@ -202,12 +218,13 @@ class CTCRecognizer(nn.Module):
             return weights
         if weights["head.weight"].shape[1] != self.head.width:
             return {name: value for name, value in weights.items() if name != "head.code_points"}
-        saved_row_of = {point: row for row, point in enumerate(weights["head.code_points"].tolist(), 1)}
+        saved_alphabet, _ = read_code_points(weights["head.code_points"])
+        saved_row_of = {character: row for row, character in enumerate(saved_alphabet, 1)}
         rows, saved_rows = [0], [0]  # The first row is the blank's.
-        for row, code_point in enumerate(self.head.code_points.tolist(), 1):
-            if code_point in saved_row_of:
+        for row, character in enumerate(self.alphabet, 1):
+            if character in saved_row_of:
                 rows.append(row)
-                saved_rows.append(saved_row_of[code_point])
+                saved_rows.append(saved_row_of[character])
         head = {
             f"head.{name}": full_tensor(value).cpu().clone() for name, value in self.head.state_dict().items()
         }
@@ -216,13 +233,29 @@ class CTCRecognizer(nn.Module):
         return weights | head
 
 
+def read_code_points(code_points: Tensor) -> tuple[str, bool]:
+    """Return the alphabet that a CharacterHead stores, and whether its model mirrors brackets."""
+    points = code_points.tolist()
+    return "".join(chr(abs(point)) for point in points), min(points, default=0) >= 0
+
+
+def targets_of(texts: list[str], mirrors_brackets: bool) -> list[str]:
+    """Return the characters that a model should give for each text, from the left."""
+    targets = map(printed_order, texts)
+    return list(targets if mirrors_brackets else map(swap_brackets, targets))
+
+
 def is_readable(text: str, frame_count: int, characters: Set[str]) -> bool:
     """Return whether a model with these characters can output the text in this many frames."""
     return characters >= set(text) and frames_needed(text) <= frame_count
 
 
 def ctc_loss(
-    log_probabilities: Tensor, frame_counts: list[int], texts: list[str], alphabet: str
+    log_probabilities: Tensor,
+    frame_counts: list[int],
+    texts: list[str],
+    alphabet: str,
+    mirrors_brackets: bool = True,
 ) -> tuple[Tensor, float]:
     """Return the CTC loss of a batch as a mean over its characters, and the fraction of lines left out.
 
@@ -233,7 +266,7 @@ def ctc_loss(
     class_of = {character: class_index for class_index, character in enumerate(alphabet, 1)}
     target_of_line = {
         line: [class_of[character] for character in text]
-        for line, text in enumerate(map(printed_order, texts))
+        for line, text in enumerate(targets_of(texts, mirrors_brackets))
         if is_readable(text, frame_counts[line], class_of.keys())
     }
     left_out_fraction = 1 - len(target_of_line) / len(texts)

@@ -30,10 +30,11 @@ class CTCRepresenter:
 
     def represent(self, batch: Any, pred: dict[str, Any]) -> Readings:
         """Return the text and the score of each line in a batch."""
-        alphabet = pred["alphabet"]
+        alphabet, mirrors_brackets = pred["alphabet"], pred.get("mirrors_brackets", True)
         frame_counts = pred["frames"].tolist()
         lines = zip(pred["log_probabilities"].cpu().numpy(), frame_counts, strict=True)
-        return Readings([decode(line[:count], alphabet) for line, count in lines], alphabet, frame_counts)
+        readings = [decode(line[:count], alphabet, mirrors_brackets) for line, count in lines]
+        return Readings(readings, alphabet, frame_counts)
 
     def records(self, batch: Any, output: Readings) -> Iterator[dict[str, Any]]:
         """Yield what `labrig predict` writes for each line: its `text` and its `score`."""

@@ -11,7 +11,7 @@ from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, com
 
 # If these keys change, the layout must get a new number and a step in experiment/migrations/checkpoints.py.
 KEYS_OF_LAYOUT = {
-    3: {
+    4: {
         "": "average buffers components config format labrig layout left_out length made_from "
         "metrics_bytes model modes optimizers progress scores stream threads trained_model updater",
         "progress": "begun_epoch ended_by epoch next_epoch next_sample owed step validated",

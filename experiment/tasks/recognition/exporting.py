@@ -61,7 +61,8 @@ def prepare_export(request: Request, output: Path) -> Exportable:
         module=module,
         build_untrained=lambda: users_module(model_builder(source)(CPU)),
         make_graph=partial(recognizer_graph, module),
-        facts=settings | {"processes": process_names},
+        facts=settings
+        | {"processes": process_names, "mirrors_brackets": getattr(module, "mirrors_brackets", True)},
         entries=entries,
         notes=notes,
     )

@@ -30,6 +30,7 @@ class OnnxRecognizer(Recognizer):
         ):
             raise export.damage_error(RECOGNIZER_ENTRY)
         super().__init__(alphabet, height, thread_count())
+        self.mirrors_brackets = bool(export.facts.get("mirrors_brackets"))
 
     def matches_graph(self, alphabet: str, height: int) -> bool:
         """Return whether the graph takes lines of this height, with a class per character and a CTC blank.

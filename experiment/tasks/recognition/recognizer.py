@@ -22,6 +22,8 @@ class Recognizer(ABC):
         threads: How many lines are read in parallel.
     """
 
+    mirrors_brackets = True  # See `decode`.
+
     def __init__(self, alphabet: Sequence[str], height: int, threads: int = 1) -> None:
         """Store a text recogniser's characters, its line height in pixels, and how many lines run at once."""
         self.alphabet = alphabet
@@ -40,7 +42,7 @@ class Recognizer(ABC):
 
     def read_line_image(self, line: np.ndarray) -> Reading:
         """Return the text and the confidence score for an 8-bit BGR image of one text line."""
-        return decode(self.log_probabilities(line), self.alphabet)
+        return decode(self.log_probabilities(line), self.alphabet, self.mirrors_brackets)
 
     def width_warning(self, line: np.ndarray) -> str | None:
         """Return a warning if a line's image is so wide that it is squeezed for the model, or else None.

@@ -36,6 +36,7 @@ class TorchRecognizer(Recognizer):
 
     def __init__(self, module: Any, device: torch.device) -> None:
         super().__init__(module.alphabet, module.height)
+        self.mirrors_brackets = getattr(module, "mirrors_brackets", True)
         self.module = module
         self.device = device
         self.lock = threading.Lock()  # A user's model may keep state.
@@ -57,6 +58,7 @@ class ProcessingRecognizer(Recognizer):
         self, recognizer: Recognizer, processes: Sequence[Process], representer: CTCRepresenter
     ) -> None:
         super().__init__(recognizer.alphabet, recognizer.height)
+        self.mirrors_brackets = recognizer.mirrors_brackets
         self.recognizer = recognizer
         self.processes = processes
         self.representer = representer
@@ -77,6 +79,7 @@ class ProcessingRecognizer(Recognizer):
             "log_probabilities": log_probabilities[None],
             "frames": torch.tensor([len(log_probabilities)]),  # the line's number of CTC time steps
             "alphabet": self.alphabet,
+            "mirrors_brackets": self.mirrors_brackets,
         }
         # A representer expects a labelled batch, as in validation, so it gets one with a blank label.
         dummy_batch = {"text": [""], "filename": [""]}
@@ -161,4 +164,5 @@ def predict_batch(recognizer: OnnxRecognizer, batch: dict[str, Any]) -> dict[str
         "log_probabilities": torch.nn.utils.rnn.pad_sequence(lines, batch_first=True),
         "frames": batch["width"] // FRAME_WIDTH,
         "alphabet": recognizer.alphabet,
+        "mirrors_brackets": recognizer.mirrors_brackets,
     }
