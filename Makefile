@@ -39,7 +39,7 @@ test-lowest:
 	$(INSTALL_LOWEST) --constraint $(LOWEST)/first.txt --editable ".[dev]" pyarrow==21
 	$(LOWEST)/bin/pytest $(PARALLEL)
 	$(INSTALL_LOWEST) --constraint $(LOWEST)/bounds.txt huggingface_hub safetensors
-	$(LOWEST)/bin/pytest $(PARALLEL) tests/backbones tests/checkpoints/test_reading.py tests/inference
+	$(LOWEST)/bin/pytest $(PARALLEL) tests/backbones tests/checkpoints/test_reading.py tests/inference tests/test_whole_outputs.py
 
 # This compiles the modules that the tests import, which each of the three workers would otherwise do at once.
 .venv/compiled: .venv/installed-dev
