@@ -1,5 +1,6 @@
 """Activation checkpointing: chosen modules run again in the backward pass, which saves memory."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from experiment.model.modes import keeps_statistics
 from experiment.model.parameters import outermost_matches
@@ -26,6 +27,30 @@ def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Itera
             stack.callback(restore_forward, module, vars(module).get("forward"))
             module.forward = partial(call_checkpointed, module, module.forward)
         yield
+
+
+@contextmanager
+def checkpoints_with_gradients() -> Iterator[None]:
+    """Within the `with` block, give gradients to the layers in a model's own reentrant checkpoints.
+
+    torch's reentrant checkpoint is left out of the backward pass if none of its inputs needs a gradient, as
+    behind frozen layers. Such a call is made with the other kind of checkpoint, which has no such condition.
+    """
+    original = inspect.getattr_static(CheckpointFunction, "apply")
+
+    def apply(cls: type, *args: Any) -> Any:
+        is_connected = any(isinstance(value, Tensor) and value.requires_grad for value in args)
+        if is_connected or cls is not CheckpointFunction or not torch.is_grad_enabled():
+            return original.__get__(None, cls)(*args)
+        function, preserve_rng_state, *inputs = args
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    function_class: Any = CheckpointFunction
+    function_class.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        function_class.apply = original
 
 
 def restore_forward(module: nn.Module, instance_forward: Any) -> None:

@@ -43,6 +43,25 @@ def peft_model_configs(module: Any) -> dict[str, Any] | None:
     return module.peft_config if is_library_instance(module, "peft", "PeftModel") else None
 
 
+def require_trainable_adapter(model: nn.Module) -> None:
+    """Raise InputError if all adapters were loaded frozen, and only their copies of layers could train.
+
+    transformers leaves those copies, the adapter's `modules_to_save`, trainable even then.
+    """
+    configs = peft_configs(model)
+    if not (configs and all(config.inference_mode for config in configs)):
+        return
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    for module in model.modules():
+        if is_library_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper"):
+            trained -= set(module.parameters())
+    if not trained:
+        raise InputError(
+            "the model's adapter was loaded for inference, so it would learn nothing; open it with "
+            "`peft.PeftModel.from_pretrained`, or an Auto class of peft, and give that `is_trainable: true`"
+        )
+
+
 def has_peft_layers(model: nn.Module) -> bool:
     """Return whether peft has added an adapter to any layer of the model."""
     return any(tuner_layers(model))

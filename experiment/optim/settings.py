@@ -21,6 +21,7 @@ from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.kernels import choose_kernels
 from experiment.optim.named_schedulers import NamedScheduler
 from experiment.optim.own_rates import overruled_settings
+from structure.joined import users_module
 
 log = logging.getLogger("labrig")
 
@@ -311,7 +312,8 @@ def require_trained_parameters(model: nn.Module) -> list[nn.Parameter]:
     """Return the model's parameters that are not frozen. Raise InputError if there are none."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
-        raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
+        name = type(users_module(model)).__name__
+        raise InputError(f"{name} has no parameter to train; is all of it `frozen`?")
     return parameters
 
 

@@ -29,11 +29,12 @@ from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
-from experiment.model.activations import activation_checkpointing
+from experiment.model.activations import activation_checkpointing, checkpoints_with_gradients
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training, set_declared_modes
+from experiment.model.peft_layers import require_trainable_adapter
 from experiment.model.weights import load_pretrained, load_strictly
 from experiment.provenance.record import MadeFrom
 from experiment.provenance.sources import Sources
@@ -102,9 +103,12 @@ def build_setup(
         parent = MadeFrom.read(start.checkpoint).parent
     else:
         parent = load_initial_weights(model, config, settings, start, group)
+    if not (start.is_resume or settings.unfreeze):
+        require_trainable_adapter(model)
     frozen_modules = prepare_for_training(model, settings.frozen)
     set_declared_modes(model, settings.modes, frozen_modules)
     stack.enter_context(activation_checkpointing(model, settings.activation_checkpointing))
+    stack.enter_context(checkpoints_with_gradients())
     parallelism.prepare_model(model)
     stack.callback(parallelism.close)
     warn_of_idle_processes(settings, group)
