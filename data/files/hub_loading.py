@@ -24,6 +24,7 @@ from concern.files import atomically
 from concern.memory import collector_paused
 from data.files.encodings import read_text
 from data.files.hub_csv import CsvTable, are_known_options, encoding_in
+from data.files.hub_missing import load_keeping_texts
 from data.files.table_columns import MISSING_VALUES
 
 TEXT_SUFFIXES = ("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".json", ".jsonl", ".ndjson")
@@ -50,7 +51,8 @@ def load_files(load_dataset: Callable[..., Any], /, *positional: Any, **argument
     arguments = dict(zip(parameters, positional, strict=False)) | arguments
     try:
         if arguments.get("path") not in ("csv", "json"):
-            return load_dataset(**arguments)
+            is_folder = Path(arguments.get("path", "")).is_dir()
+            return load_keeping_texts(load_dataset, arguments) if is_folder else load_dataset(**arguments)
         options = {key: arguments.pop(key) for key in list(arguments) if key not in parameters}
         files = (CsvFiles if arguments["path"] == "csv" else JsonFiles)(load_dataset, arguments, options)
         dataset = files.load()
@@ -114,7 +116,7 @@ class TableFiles:
 
         arguments = self.arguments | (self.prepare(text_titles) if self.are_readable else self.options)
         try:
-            dataset = self.load_dataset(**arguments)
+            dataset = load_keeping_texts(self.load_dataset, arguments)
             if self.are_readable and self.are_small and isinstance(dataset, IterableDataset):
                 # A stream would otherwise fail only when training reaches a bad line.
                 deque(deepcopy(dataset).iter(batch_size=10_000), maxlen=0)

@@ -150,7 +150,23 @@ def test_what_the_library_reads_alone_names_the_key_that_it_needs():
     with pytest.raises(labrig.InputError, match="';' as `sep`"):
         tokenized(load(data_files="rows.csv.gz"))
     with pytest.raises(labrig.InputError, match="`keep_default_na: false`"):
-        tokenized(load(data_files="rows.csv.gz", sep=";"), label_names=["None"])
+        tokenized(load(data_files="rows.csv.gz", sep=";", keep_default_na=True), label_names=["None"])
+    assert tokenized(load(data_files="rows.csv.gz", sep=";"), label_names=["None"]) == [("a", 0)]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_what_the_library_reads_alone_keeps_its_texts(streaming):
+    content = "NA,1.5\ngood,NA\n,3\n"
+    Path("folder").mkdir()
+    Path("folder/train.csv").write_text(f"text,label\n{content}")
+    Path("rows.csv.gz").write_bytes(gzip.compress(f"text,label\n{content}".encode()))
+    for dataset in (
+        load(data_files="rows.csv.gz", streaming=streaming),
+        load(path="folder", data_files=None, streaming=streaming),
+        load(content, column_names=["text", "label"], streaming=streaming),
+        load(content, header=None, streaming=streaming),
+    ):
+        assert [tuple(row.values()) for row in dataset] == [("NA", 1.5), ("good", None), (None, 3)]
 
 
 def test_an_experiment_file_reads_its_table_in_this_way():
