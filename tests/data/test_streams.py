@@ -5,12 +5,13 @@ import random
 import datasets
 import numpy as np
 import pytest
+import torch
 
 import labrig
 from data.loading.loader import DataLoader
 from data.loading.sampler import Position
 from experiment.migrations.streams import upgrade_stream_state
-from tests.data.support import through_file, warnings
+from tests.data.support import read, through_file, warnings
 from tests.support import AUTO, add_parts, assert_same_run, column, resumed_at, train
 
 SIZE = 14
@@ -351,3 +352,20 @@ def test_a_shared_stream_is_refused_also_if_its_position_moves_along_with_an_obj
     training.read_ahead(next(batches))
     with pytest.raises(labrig.InputError, match=r"only one place \(Keeping\.at\)"):
         list(loader.feed(0, False, training_feed=training).first_epoch())
+
+
+SCALE = 1
+
+
+class Scaled(torch.utils.data.IterableDataset):
+    offset = 0
+
+    def __iter__(self):
+        return (SCALE * number + self.offset for number in range(3))
+
+
+def test_a_spawned_worker_gets_the_variables_that_were_set_before_it_started(monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 10)
+    monkeypatch.setattr(Scaled, "offset", 5)
+    loader = DataLoader(dataset=Scaled(), batch_size=3, collect_fn=list, num_workers=1, start_method="spawn")
+    assert read(loader, 1)[0] == [[5, 15, 25]]

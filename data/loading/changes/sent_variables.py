@@ -42,7 +42,8 @@ def variables_of(dataset: Any, collate: Any) -> Iterator[tuple[str, Any, Callabl
     for cls in filter(is_user_class, search.classes):
         for name, value in vars(cls).items():
             if f"{cls.__name__}.{name}" in search.variables:
-                yield path_in(cls.__module__, f"{cls.__qualname__}.{name}"), value, partial(setattr, cls, name)
+                path = path_in(cls.__module__, f"{cls.__qualname__}.{name}")
+                yield path, value, partial(setattr, cls, name)
     for namespace, names in search.globals.values():
         for name in names:
             if is_user_namespace(namespace) and is_data(namespace[name]):

@@ -4,7 +4,7 @@ import logging
 import pickle
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from logging.handlers import BufferingHandler
 from sys import maxsize
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 
 from concern.digests import digest
 from concern.errors import InputError
+from data.loading.changes.sent_variables import SentVariables, assign_variables, pack_variables
 from data.loading.feeds import Batch
 from data.loading.fetcher import reduce_with_users_files
 from data.loading.hugging_face import unshare_epochs
@@ -58,6 +59,7 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
     part: tuple[int, int] | None = None  # the worker's `(id, num_workers)`, or None for the whole stream
     detects_worker_info: bool = False  # whether `get_worker_info` raises AskedForWorkerInfo
     hides_part: bool = False  # whether Hugging Face's streams are kept from seeing `part`
+    variables: SentVariables = field(default_factory=dict)  # for a worker that is not forked
     feed: StreamFeed | None = None  # The worker makes this on its first pass.
 
     def __iter__(self) -> Iterator[tuple[Any, bytes]]:
@@ -98,6 +100,7 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
 
     def open(self) -> StreamFeed:
         """Set up `get_worker_info` and any resumed state in this worker, and return a reader of batches."""
+        assign_variables(self.variables, self.reader.dataset, self.reader.collate)
         unshare_epochs(self.reader.dataset)
         set_worker_info(self.reader, self.part)
         if self.hides_part:
@@ -120,6 +123,8 @@ class StreamWorker:
     def __init__(self, part: StreamPart, start_method: str, pin: bool) -> None:
         """Set up one worker to read `part` of an iterable dataset. `pin` pins the batches' memory."""
         self.is_waiting = False
+        if start_method != "fork":
+            part = replace(part, variables=pack_variables(part.reader.dataset, part.reader.collate))
         self.loader = WorkerLoader(part, 1, start_method, pin)
 
     def next_epoch(self) -> Iterator[WorkerBatch]:
