@@ -39,6 +39,21 @@ def set_generator_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(torch_state)
 
 
+def storable_states(device: torch.device) -> list[Any]:
+    """Return the states of the global generators and that of `device`, as plain values and tensors."""
+    python_state, (algorithm, keys, *rest), torch_state = generator_states()
+    on_device = {} if device == CPU else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return [python_state, (algorithm, keys.tolist(), *rest), torch_state, on_device]
+
+
+def restore_states(states: list[Any], device: torch.device) -> None:
+    """Restore the generators to what `storable_states` returned, maybe for another kind of device."""
+    *cpu_states, on_device = states
+    set_generator_states(tuple(cpu_states))
+    if device.type in on_device:
+        torch.get_device_module(device).set_rng_state(on_device[device.type], device)
+
+
 @contextmanager
 def preserving_generators() -> Iterator[None]:
     """Restore the global CPU generators of Python, NumPy and torch when the block ends.

@@ -120,6 +120,13 @@ class Feed(ABC):
         """
         return batch
 
+    def read_ahead_on_resume(self, start: Position, share: Share) -> Position:
+        """Make up for a `read_ahead` that failed before the checkpoint, and return where the data goes on.
+
+        That is `start`, or the beginning of the next epoch. This comes before `all_epochs` is read.
+        """
+        return start
+
     @abstractmethod
     def first_epoch(self) -> Generator[Batch, None, None]:
         """Yield the batches of epoch 0, which every validation reads. No batch is divided among ranks."""

@@ -15,10 +15,11 @@ from concern.config.modules import import_file, loaded_files
 from concern.config.saved_code import SavedCode, installed_copies
 from concern.errors import InputError
 from concern.roles import Collator
-from concern.seeding import generator, seed_globals
+from concern.seeding import CPU, generator, seed_globals
 from data.dataset_interface import draws_samples
 from data.drawing import draw_function
 from data.loading.contents import outermost_with_method
+from data.loading.model_use import device_to_seed
 from data.loading.sampler import BatchRequest
 
 # A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
@@ -35,26 +36,6 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def default_collate(samples: list[Any]) -> Any:
-    """Collate like torch's `default_collate`, with a fast path for samples that are tuples."""
-    if type(samples[0]) is tuple:
-        return [collate_field(column) for column in zip(*samples, strict=True)]
-    return torch.utils.data.default_collate(samples)
-
-
-def collate_field(values: tuple[Any, ...]) -> Any:
-    """Collate one field of tuple samples, such as all the images of a batch.
-
-    Plain tensors are stacked directly, which skips the slow type checks of torch's `default_collate`. In a
-    worker, torch's function is always used, because it stacks straight into shared memory.
-    """
-    first = values[0]
-    is_plain_tensor = type(first) is torch.Tensor and first.layout is torch.strided and not first.is_nested
-    if is_plain_tensor and torch.utils.data.get_worker_info() is None:
-        return torch.stack(values)
-    return torch.utils.data.default_collate(list(values))
 
 
 def reraise_with_note(activity: str, error: Exception) -> NoReturn:
@@ -94,7 +75,7 @@ class EpochSetter:
         """
         self.epoch = epoch
         for number, dataset in enumerate(self.datasets):
-            seed_globals(*self.seeds, "set_epoch", epoch, number)
+            seed_globals(*self.seeds, "set_epoch", epoch, number, device=device_to_seed(dataset))
             try:
                 with one_thread():
                     dataset.set_epoch(epoch)
@@ -113,6 +94,7 @@ class Fetcher:
     epochs: EpochSetter
     with_replacement: bool = False  # whether a sample may come twice in an epoch
     in_batches: bool = False  # whether to load through the dataset's `__getitems__`
+    device: torch.device = CPU  # Its generator is seeded too.
 
     def __call__(self, request: BatchRequest) -> Any:
         """Load and collate this rank's part of the requested batch.
@@ -124,7 +106,7 @@ class Fetcher:
         epoch, start = request.position.epoch, request.position.sample + offsets.start
         indices = request.indices[offsets.start : offsets.stop]
         dataset = self.dataset
-        seed_globals(self.seed, self.split, "fetch", epoch, start)
+        seed_globals(self.seed, self.split, "fetch", epoch, start, device=self.device)
         samples: list[Any] = []
         try:
             if self.in_batches:

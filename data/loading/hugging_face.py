@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
+from data.loading.collating import default_collate
 from data.loading.contents import all_datasets_in, is_hugging_face_stream, reachable_objects
-from data.loading.fetcher import default_collate
 
 STAGES_MODULE = "datasets.iterable_dataset"
 

@@ -11,6 +11,7 @@ from concern.errors import InputError
 from data.loading.contents import all_datasets_in, reachable_objects
 from data.loading.feeds import Batch, DatasetFeed, EpochLength, Feed, batch_at
 from data.loading.fetcher import EpochSetter, Fetcher, one_thread
+from data.loading.model_use import device_to_seed
 from data.loading.sampler import BatchRequest, Order, Position, Share
 from data.loading.sharing import in_first_epoch
 from data.loading.workers import Workers
@@ -108,6 +109,7 @@ class IndexedFeed(DatasetFeed):
 
         Raise an InputError if the dataset's length changes, which would make the requested indices wrong.
         """
+        self.fetcher.device = device_to_seed(self.fetcher.dataset, self.fetcher.collate)
         answers = self.workers.fetch(requests) if self.workers else map(self.fetch_in_process, requests)
         dataset, size = self.fetcher.dataset, self.order.size
         # `is_loading` lets a stop signal interrupt the wait. This inlines `while_loading`, for speed.

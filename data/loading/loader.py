@@ -18,10 +18,11 @@ from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
 from data.dataset_interface import collate_of, is_stream, loads_batches
+from data.loading.collating import default_collate
 from data.loading.contents import is_hugging_face_stream
 from data.loading.end_tokens import keeping_end_tokens
 from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers, Resumed
-from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
+from data.loading.fetcher import EpochSetter, Fetcher, disable_opencv_threads
 from data.loading.hugging_face import (
     collate_rows,
     has_hugging_face_dataset,
@@ -31,8 +32,7 @@ from data.loading.hugging_face import (
 )
 from data.loading.indexed import IndexedFeed
 from data.loading.model_sampler import StepwiseFeed, StepwiseOrder
-from data.loading.model_use import path_to_model
-from data.loading.sampled import FixedOrder, SampledFeed, SampledOrder, build_sampler
+from data.loading.sampled import FixedOrder, SampledOrder, build_sampler
 from data.loading.sampler import SeededOrder
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
@@ -197,23 +197,16 @@ class DataLoader:
         sampler = self.batch_sampler if self.sampler is None else self.sampler
         sampler = build_sampler(sampler, self.dataset, seed, training)
         arguments = sampler, self.dataset, batch_size, drop_last, seeds, max_batches, peers
-        if training and (path := path_to_model(sampler)):
-            if self.num_workers:
-                log.info(f"{path} is the model that is trained, so the batches are loaded without workers")
-            return StepwiseFeed(StepwiseOrder(*arguments), fetcher, None)
-        sampled, workers = SampledOrder(*arguments), self.workers(fetcher, pin)
-        if training:
-            return SampledFeed(sampled, fetcher, workers)
-        return IndexedFeed(FixedOrder(sampled), fetcher, workers, training_feed)
+        workers = self.workers(fetcher, pin)
+        if not training:
+            return IndexedFeed(FixedOrder(SampledOrder(*arguments)), fetcher, workers, training_feed)
+        feed = StepwiseFeed(StepwiseOrder(*arguments), fetcher, workers)
+        feed.look_for_model()
+        return feed
 
     def workers(self, fetcher: Fetcher, pin: bool) -> Workers | None:
-        """Return the workers for a map-style dataset, or None if it has none or holds the trained model."""
-        if not self.num_workers:
-            return None
-        if path := path_to_model(fetcher.dataset, fetcher.collate):
-            log.info(f"{path} is the model that is trained, so the batches are loaded without workers")
-            return None
-        return Workers(fetcher, self.num_workers, self.start_method, pin)
+        """Return the workers for a map-style dataset, or None if it has none."""
+        return Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
 
     def refuse_unsuitable(self, dataset: Any) -> None:
         """Raise an InputError if the dataset is unusable, or if this loader's settings do not apply to it.

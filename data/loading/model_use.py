@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from concern.seeding import CPU
 from concern.tensors import is_dense
 from data.loading.changes.loading_code import is_user_function
 from data.loading.changes.snapshot import search_from
@@ -21,7 +23,7 @@ trained_model: ContextVar[nn.Module | None] = ContextVar("trained_model", defaul
 
 @contextmanager
 def feeding(model: nn.Module) -> Iterator[None]:
-    """Make the feeds (sources of batches) that are built in the block know that `model` is being trained."""
+    """Make the feeds (sources of batches) know during the block that `model` is being trained."""
     token = trained_model.set(model)
     try:
         yield
@@ -45,6 +47,16 @@ def path_to_model(*roots: Any) -> str | None:
         if id(value) in layer_ids or (isinstance(value, Tensor) and address_of(value) in addresses):
             return path
     return None
+
+
+def device_to_seed(*roots: Any) -> torch.device:
+    """Return the trained model's device if these objects hold the model, and otherwise the CPU.
+
+    Such data may draw from that device's generator. Other data leaves the device alone.
+    """
+    model = trained_model.get()
+    weight = None if model is None else next(model.parameters(), None)
+    return CPU if weight is None or weight.is_cpu or not path_to_model(*roots) else weight.device
 
 
 def runs_user_code(dataset: Any) -> bool:

@@ -318,10 +318,14 @@ class SampledFeed(IndexedFeed):
         After a resume, a sampler without a `state_dict` may first be run through the earlier epochs again.
         `by_epoch` is ignored, since this feed never prefetches across the end of an epoch.
         """
-        if self.first_epoch_of_run is None:
-            self.first_epoch_of_run = start.epoch
-        self.order.replay(range(self.first_epoch_of_run, start.epoch))
+        self.replay_before(start.epoch)
         yield from self.epoch_by_epoch(start, share)
+
+    def replay_before(self, epoch: int) -> None:
+        """Run the sampler through the run's epochs before `epoch`."""
+        if self.first_epoch_of_run is None:
+            self.first_epoch_of_run = epoch
+        self.order.replay(range(self.first_epoch_of_run, epoch))
 
     def snapshot(self) -> EpochDraw | None:
         return self.order.latest_draw

@@ -229,16 +229,29 @@ class SeveralFeed(Feed):
         A loader that holds the model does not, if other loaders may be chosen before its next turn, since
         their steps would make its batch stale. Its next turn then shows whether its pass had ended.
         """
-        may_wait = len(self.batches) < len(self.feeds)
         try:
             for name, inner in self.batches.items():
                 feed = self.feeds[name]
-                if inner.may_end_epoch and not (may_wait and feed.holds_model):
+                if inner.may_end_epoch and not self.waits(feed, len(self.batches)):
                     self.batches[name] = feed.read_ahead(inner)
         except BaseException:
             self.note_positions()
             raise
         return self.advance(batch)
+
+    def waits(self, feed: Feed, chosen_count: int) -> bool:
+        """Return whether a loader, one of `chosen_count` in the latest batch, does not read ahead."""
+        return feed.holds_model and chosen_count < len(self.feeds)
+
+    def read_ahead_on_resume(self, start: Position, share: Share) -> Position:
+        """Let the loaders of the batch before `start` read ahead, and return where the next batch starts."""
+        names = self.loaders.choose(self.lengths, self.seed, Position(start.epoch, start.sample - 1))
+        for name in names:
+            feed, position = self.feeds[name], self.snapshots[name].position
+            if not self.waits(feed, len(names)):
+                after = feed.read_ahead_on_resume(position, share)
+                self.batches[name] = Batch(None, [], 0, position.epoch, after)
+        return self.advance(Batch(None, [], 0, start.epoch, start)).after
 
     def note_positions(self) -> None:
         """Update `self.snapshots` for the loaders of the latest batch."""

@@ -15,6 +15,7 @@ from concern.errors import InputError, TooLittleMemory
 from concern.tensors import bytes_in
 from data.loading.changes.snapshot import DatasetSnapshot, variable_digests
 from data.loading.fetcher import Fetcher, one_thread
+from data.loading.model_use import path_to_model
 from data.loading.sampler import BatchRequest
 from data.loading.worker_copies import WorkerCopies
 from data.loading.worker_processes import (
@@ -78,6 +79,8 @@ class Workers:
             self.is_waiting = True
             if self.loader is not None and self.copies.are_stale(thorough=starts_epoch):
                 self.stop(RESTART_SECONDS)
+            if self.loader is None and self.copies.can_be_renewed:
+                self.give_up_for_model()
             if not self.copies.can_be_renewed:
                 yield request, self.fetch_in_process(request)
                 continue
@@ -106,6 +109,12 @@ class Workers:
                 answer = answer._replace(batch=self.fetch_in_process(request))
             starts_epoch = request.last
             yield request, answer.batch
+
+    def give_up_for_model(self) -> None:
+        """Load without workers from now on, if the data holds the trained model. A hook may have given it."""
+        if path := path_to_model(self.fetcher.dataset, self.fetcher.collate):
+            log.info(f"{path} is the model that is trained, so the batches are loaded without workers")
+            self.copies.can_be_renewed = False
 
     def fetch_in_process(self, request: BatchRequest) -> Any:
         with one_thread():

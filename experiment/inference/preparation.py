@@ -24,7 +24,7 @@ from concern.tensors import to_device
 from data.combined import DatasetView, locate_innermost
 from data.dataset import ProcessedDataset
 from data.files.images import read_image
-from data.loading.fetcher import default_collate
+from data.loading.collating import default_collate
 from data.loading.loader import DataLoader
 from data.processes.running import run_processes
 from experiment.catalogue import is_built_in

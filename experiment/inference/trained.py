@@ -12,7 +12,7 @@ from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import CPU, seed_globals
 from concern.tensors import to_device
-from data.loading.fetcher import default_collate
+from data.loading.collating import default_collate
 from data.loading.loader import DataLoader, require_loader
 from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.loading import choose_loader, load_weights

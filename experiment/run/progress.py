@@ -20,6 +20,8 @@ class Progress:
         validated_step: The step of the last validation.
         scores: The scores of the last validation.
         ended_by: Why the run finished before its last step, such as early stopping, or None.
+        unfinished: If the read after the last step failed, so that it is open whether that step ended its
+            epoch, the states in which the step left the generators. Otherwise None.
     """
 
     step: int = 0
@@ -30,6 +32,7 @@ class Progress:
     validated_step: int | None = None
     scores: Scores = field(default_factory=dict)
     ended_by: str | None = None
+    unfinished: list[Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint holds under `progress`. The scores go under the checkpoint's `scores`."""
@@ -42,6 +45,7 @@ class Progress:
             "validated": self.validated_step,
             "owed": list(self.pending),
             "ended_by": self.ended_by,
+            **({"unfinished": self.unfinished} if self.unfinished else {}),
         }
 
     @classmethod
@@ -57,4 +61,5 @@ class Progress:
             validated_step=state["validated"],
             scores=checkpoint["scores"],
             ended_by=state["ended_by"],
+            unfinished=state.get("unfinished"),
         )

@@ -1,5 +1,6 @@
 """Fetching the training batches, one step at a time."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -31,20 +32,19 @@ class StepBatches:
         of an epoch.
         """
         self.feed = feed
+        self.share, self.by_epoch = share, by_epoch
         self.batches = feed.all_epochs(start, share, by_epoch)
         self.accumulate = accumulate
         self.timer = timer
         # The hooks' `after_epoch` draws its random numbers from where the step left the generators.
         self.around_reading_ahead = preserving_generators if by_epoch else nullcontext
         self.undecided: Batch | None = None  # the step's last batch, if it `may_end_epoch`
-        self.failure: BaseException | None = None  # the error of `read_ahead`, for `fetch` to raise
+        self.failure: BaseException | None = None  # the error of `read_ahead`, for `check` to raise
         # A fetch can fail between two batches of a step, so a snapshot is taken only after the last of them.
         self.snapshot = feed.snapshot()
 
     def fetch(self) -> list[Batch]:
         """Return the next step's `accumulate` batches. The last step of an epoch may get fewer."""
-        if self.failure:
-            raise self.failure
         self.timer.lap("other")
         batches: list[Batch] = []
         for batch in self.batches:
@@ -60,21 +60,36 @@ class StepBatches:
         return batches
 
     def read_ahead(self, batch: Batch) -> Position:
-        """After a step whose last `batch` is `undecided`, read the next one, and return where that starts.
-
-        If reading fails or is interrupted, the step is finished all the same, so that it can be saved, and
-        the next `fetch` raises the error.
-        """
+        """After a step whose last `batch` is `undecided`, read the next one, and return where that starts."""
         self.undecided = None
+        return self.try_reading(lambda: self.feed.read_ahead(batch).after) or batch.after
+
+    def read_ahead_on_resume(self, start: Position) -> Position:
+        """Make up for a `read_ahead` that failed before the checkpoint. Return where the next batch is."""
+        start = self.try_reading(lambda: self.feed.read_ahead_on_resume(start, self.share)) or start
+        self.batches = self.feed.all_epochs(start, self.share, self.by_epoch)
+        return start
+
+    def try_reading(self, read: Callable[[], Position]) -> Position | None:
+        """Return what `read` returns, or None if it fails or is interrupted.
+
+        The step can then be saved all the same, since only `check` raises the error.
+        """
+        position = None
         self.timer.lap("other")
         try:
             with self.around_reading_ahead():
-                batch = self.feed.read_ahead(batch)
+                position = read()
         except (Exception, Stopped) as error:
             self.failure = error
         self.snapshot = self.feed.snapshot()
         self.timer.lap("data")
-        return batch.after
+        return position
+
+    def check(self) -> None:
+        """Raise the error with which reading ahead failed, if it did."""
+        if self.failure:
+            raise self.failure
 
     def state_dict(self) -> Any:
         """Return the state of the data source as it was after the last complete `fetch`."""

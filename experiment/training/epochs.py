@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from concern.seeding import restore_states, storable_states
 from data.loading.feeds import EpochLength
 from data.loading.sampler import Position
 from experiment.run.progress import Progress
@@ -77,11 +78,17 @@ class Epochs:
     def end_if_due(self) -> None:
         """Call the hooks' `after_epoch` if the step that has just been taken was the epoch's last.
 
-        A stream shows that only by being read on. That is done here, so that it sees the updated model.
+        A stream shows that only by being read on. That is done here, so that it sees the updated model. If
+        the read fails, the step stays `unfinished`, and a resumed run calls this again.
         """
-        if self.batches.undecided:
-            self.progress.position = self.batches.read_ahead(self.batches.undecided)
-        if self.progress.position.epoch > self.progress.epoch:
+        progress, batches = self.progress, self.batches
+        if progress.unfinished:
+            restore_states(progress.unfinished, self.seeds.device)
+            progress.position = batches.read_ahead_on_resume(progress.position)
+        elif batches.undecided:
+            progress.position = batches.read_ahead(batches.undecided)
+        progress.unfinished = storable_states(self.seeds.device) if batches.failure else None
+        if progress.position.epoch > progress.epoch:
             self.call("after_epoch")
 
     def call(self, point: str) -> None:

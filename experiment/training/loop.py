@@ -51,6 +51,9 @@ class TrainingLoop:
 
     def train(self) -> None:
         """Take steps until the run's length is reached, and save the final checkpoint."""
+        if self.progress.unfinished:
+            with self.checkpointer.unsafe_to_save:
+                self.finish_step()
         self.do_pending_actions()  # A resumed run may have been stopped before it had done them all.
         while not self.length.is_over(self.progress):
             self.stopper.check()
@@ -76,16 +79,22 @@ class TrainingLoop:
         progress.position = batches[-1].after
         self.average.update()
         self.hooks.call("after_step")
+        self.finish_step()
+        self.logger.bar.update()
+
+    def finish_step(self) -> None:
+        """End the epoch if the step was its last, and note which periodic actions are now due."""
         self.epochs.end_if_due()
         self.stopper.sync_processes()
         self.timetable.add_due_actions()
-        self.logger.bar.update()
 
     def do_pending_actions(self) -> None:
         """Run the periodic actions that are due: log, plot, validate and save, in that order.
 
         An action stays in `progress.pending` until it is done, so a resumed run finishes an interrupted one.
         """
+        if not self.length.is_over(self.progress):
+            self.batches.check()  # The actions must follow `after_epoch`, which a failed read has put off.
         pending = self.progress.pending
         if "log" in pending:
             self.log()

@@ -60,7 +60,7 @@ class Timetable:
             progress.pending.append("validate")
 
     def add_due_actions(self) -> None:
-        """Set `progress.pending` to the periodic actions that are due after the step that has just run."""
+        """Add to `progress.pending` the periodic actions that are due after the step that has just run."""
         is_last = self.length.is_over(self.progress)
         if self.progress.step % self.stride and not is_last:
             return
@@ -68,7 +68,9 @@ class Timetable:
         due = [action for action in self.intervals if self.is_due(action, epochs_before, is_last)]
         if self.uses_clock:  # The processes' clocks differ, so the main one decides.
             due = self.group.run_on_main(lambda: due)
-        self.progress.pending = due
+        self.progress.pending = [
+            action for action in self.intervals if action in {*due, *self.progress.pending}
+        ]
 
     def is_due(self, action: str, epochs_before: float, is_last: bool) -> bool:
         """Return whether a periodic action, such as "validate", is due after the step that has just run.

@@ -125,11 +125,10 @@ def build_setup(
             return None
         return stack.enter_context(closing(make_evaluator(experiment, section, device, parallelism, feed)))
 
-    with feeding(model):
-        pin = device.type == "cuda"
-        feed = settings.data_loader.feed(config.seed, True, pin, max_batches, group, resumed)
-        stack.callback(feed.close)
-        validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
+    stack.enter_context(feeding(model))
+    feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
+    stack.callback(feed.close)
+    validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
 
     progress = resumed_progress or first_progress(settings, feed)
     max_steps = 2 * max_batches if max_batches else None  # A debug run continues past an epoch's end.

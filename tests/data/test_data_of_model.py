@@ -1,9 +1,11 @@
 """Data that the trained model makes, or orders, is made from the weights after the latest update."""
 
 import copy
+import random
 from itertools import count, islice
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -133,6 +135,93 @@ def test_a_step_is_saved_if_the_read_after_it_fails():
         fit(failing(4))
     result = fit(failing(None), checkpoint={"resume": "workspace/run/version_0"})
     assert resumed_at(result.folder) == [4] and [row["age"] for row in result.history] == [0] * 9
+
+
+class Breaking(IterableDataset):
+    """Gives 4 samples in each epoch, and fails in epoch 1 where it should give the sample `fails_at`."""
+
+    fails_at = None
+
+    def __init__(self, clock=None):
+        self.clock = clock
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        for number in range(5):
+            if (self.epoch, number) == (1, self.fails_at):
+                raise ConnectionError
+            yield from [random.randrange(50)][: 4 - number]
+
+
+class Shaking:
+    def before_epoch(self, trainer):
+        trainer.model.time.data *= 0.9
+
+    def after_epoch(self, trainer):
+        trainer.model.time.data += random.random() + np.random.rand() + torch.rand(())
+
+
+@pytest.mark.parametrize(
+    ("kind", "fails_at"), [("stream", 2), ("stream", 4), ("zipped", 4), ("sampler", 2), ("sampler", 4)]
+)
+def test_a_failed_read_resumes_exactly_even_where_the_stream_would_have_ended(kind, fails_at, monkeypatch):
+    def loader(clock):
+        if kind == "sampler":
+            return {"dataset": [*range(50)], "sampler": Breaking(clock)}
+        own = {"dataset": Breaking()}
+        zipped = {"class": "ZippedLoaders", "loaders": {"own": own, "other": {"dataset": [0] * 3}}}
+        return zipped if kind == "zipped" else own
+
+    def run(name):
+        return fit(loader, [Shaking()], name=name, steps=None, epochs=3).folder
+
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(Breaking, "fails_at", fails_at)
+        run("run")
+    resumed = run("run")
+    assert resumed_at(resumed) == [4 + fails_at]
+    assert_same_run(run("straight"), resumed)
+
+
+class Handing:
+    def __init__(self, receiver):
+        self.receiver = receiver
+
+    def before_train(self, trainer):
+        self.receiver.clock = trainer.model
+
+
+def test_a_model_that_a_hook_hands_over_is_seen_as_held():
+    dataset, sampler, stream = IndexedStamps(None), StampSampler(None, 6), Stamps(None)
+    for receiver, loader in (
+        (dataset, {"dataset": dataset}),
+        (sampler, {"dataset": [*range(9)], "sampler": sampler}),
+    ):
+        result = fit(lambda clock, loader=loader: loader, [Handing(receiver)], 1, type(receiver).__name__)
+        assert [row["age"] for row in result.history] == [0] * 9
+    with pytest.raises(labrig.InputError, match=r"Stamps\.clock is the model.*`num_workers: 0`"):
+        fit(lambda clock: {"dataset": stream}, [Handing(stream)], workers=1)
+
+
+@pytest.mark.parametrize("kind", ["epochs", "indexed", "collate", "sampler"])
+def test_the_generator_of_the_models_device_is_seeded_for_each_batch_only_if_the_data_holds_it(
+    kind, monkeypatch
+):
+    def seeds_of(held):
+        seeds = []
+        device_module = type("Device", (), {"manual_seed": seeds.append})
+        monkeypatch.setattr(torch, "get_device_module", lambda device: device_module)
+        read(DataLoader(**LOADERS[kind](held)), 3)
+        return seeds
+
+    clock = Clock()
+    clock.weight, clock.time = nn.Parameter(torch.zeros(1, device="meta")), None
+    clock.now = lambda: 0
+    with feeding(clock):
+        assert len(set(seeds_of(clock))) >= 3 and seeds_of(clock) == seeds_of(clock)
+        assert seeds_of(copy.deepcopy(clock)) == []
 
 
 def test_a_sampler_that_holds_the_model_gets_the_random_numbers_of_any_other():

@@ -13,6 +13,7 @@ from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import iterators_in, reachable_objects
 from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at, with_known_end
 from data.loading.fetcher import EpochSetter
+from data.loading.model_use import path_to_model
 from data.loading.sampler import Position, Share
 from data.loading.sharing import in_first_epoch
 from data.loading.streams.reader import (
@@ -83,6 +84,7 @@ class StreamFeed(DatasetFeed):
         self.latest_snapshot: StreamSnapshot | SavedStream | None = None
         self.remaining: Iterator[StreamBatch] = iter(())  # the unread batches of the current pass
         self.ahead: StreamBatch | None = None  # the next batch, as in a StreamSnapshot
+        self.reopened: OpenPass | None = None  # the pass that `read_ahead_on_resume` has opened
         # This is the number of samples in the first validation, and the checksums of its first samples.
         self.first_pass: tuple[int, list[int]] | None = None
         self.has_warned = False
@@ -103,6 +105,7 @@ class StreamFeed(DatasetFeed):
 
         Each batch `may_end_epoch`. `by_epoch` is ignored, since this feed never reads into the next epoch.
         """
+        self.holds_model = bool(self.holds_model or path_to_model(self.dataset, self.reader.collate))
         for epoch in count(start.epoch):
             batches = self.read_on_demand(max(start, Position(epoch)), share, self.open_for_training)
             for batch in self.while_loading(batches):
@@ -116,6 +119,21 @@ class StreamFeed(DatasetFeed):
         with self.loading():
             self.read_next()
         return with_known_end(batch, is_last=self.ahead is None)
+
+    def read_ahead_on_resume(self, start: Position, share: Share) -> Position:
+        """Open the stream at `start` unless its next batch was read before the stop, and see if it ends."""
+        saved = self.latest_snapshot
+        if not (isinstance(saved, SavedStream) and saved.ahead == []):
+            return start
+        with self.loading():
+            opened = self.open_for_training(start, share)
+        self.ahead = opened.first
+        if opened.first:
+            self.reopened, self.latest_snapshot = opened, self.snapshot_with(saved.state)
+            return start
+        self.opener.end_epoch()
+        self.latest_snapshot = self.snapshot_with(self.states.copy_states())
+        return Position(start.epoch + 1)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
         """Yield the batches of epoch 0 for a validation, and then rewind the iterable dataset.
@@ -163,6 +181,9 @@ class StreamFeed(DatasetFeed):
         Return the first batch and an iterator over the rest. `share` selects this rank's part of each batch.
         """
         saved, self.latest_snapshot = self.latest_snapshot, None
+        reopened, self.reopened = self.reopened, None
+        if reopened:
+            return reopened
         if isinstance(saved, SavedStream):
             return self.opener.resume(saved, start, share)
         if start.sample:

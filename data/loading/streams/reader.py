@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import torch
+
 from concern.digests import digest
 from concern.roles import Collator
-from concern.seeding import seed_globals
+from concern.seeding import CPU, seed_globals
 from data.dataset_interface import length_if_known
 from data.loading.contents import is_hugging_face_stream
 from data.loading.fetcher import PLACEHOLDER_SAMPLE, one_thread, reraise_with_note
 from data.loading.hugging_face import copy_stages
+from data.loading.model_use import device_to_seed
 from data.loading.sampler import Position, Share
 
 log = logging.getLogger("labrig")
@@ -74,14 +77,15 @@ class StreamReader:
         """
         epoch = start.epoch
         sample = 0 if replay else start.sample
-        iterator = self.open(epoch)
+        device = device_to_seed(self.dataset, self.collate)
+        iterator = self.open(epoch, device)
         if self.opening_seeds and not sample:
             with one_thread():  # A generator runs none of its code before its first sample is requested.
                 iterator = chain(self.next_samples(iterator, 0, 1), iterator)
         while sample < self.max_samples:
             is_replaying = sample < start.sample
             size = min(self.batch_size, start.sample - sample) if is_replaying else self.batch_size
-            seed_globals(*self.seeds, "fetch", epoch, sample)
+            seed_globals(*self.seeds, "fetch", epoch, sample, device=device)
             with one_thread():
                 samples = self.next_samples(iterator, sample, size)
                 if not samples or (self.drop_last and len(samples) < size):
@@ -91,10 +95,10 @@ class StreamReader:
                 yield StreamBatch(Position(epoch, sample), samples, content)
             sample += len(samples)
 
-    def open(self, epoch: int) -> Iterator[Any]:
-        """Seed the global random generators for `epoch`, and return a new iterator over the dataset."""
+    def open(self, epoch: int, device: torch.device = CPU) -> Iterator[Any]:
+        """Seed the global generators and that of `device` for `epoch`, and return the dataset's iterator."""
         source = copy_stages(self.dataset) if is_hugging_face_stream(self.dataset) else self.dataset
-        seed_globals(*(self.opening_seeds or self.seeds), "open", epoch)
+        seed_globals(*(self.opening_seeds or self.seeds), "open", epoch, device=device)
         try:
             with one_thread():
                 iterator = iter(source)

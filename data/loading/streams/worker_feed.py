@@ -9,6 +9,7 @@ from concern.errors import InputError
 from data.loading.changes.parts import is_shared_memory
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.feeds import Batch, DatasetFeed, Feed
+from data.loading.model_use import path_to_model
 from data.loading.sampler import Position, Share
 from data.loading.streams.feed import SampleCheck, StreamFeed
 from data.loading.streams.reader import StreamReader
@@ -104,8 +105,15 @@ class WorkerFeed(DatasetFeed):
     def start_worker(self, part: StreamPart) -> StreamWorker:
         """Create a worker that reads `part`, and snapshot the dataset so as to detect later changes.
 
-        The worker is ended when the feed is closed.
+        The worker is ended when the feed is closed. Raise an InputError if a hook has given the trained model
+        to a training stream, since it is then too late to choose a feed without workers.
         """
+        is_new_training = self.reader.seeds[1] == "train" and part.state is None and not self.workers
+        if is_new_training and (path := path_to_model(self.reader.dataset, self.reader.collate)):
+            raise InputError(
+                f"{path} is the model that is trained, but workers would read a stale copy of it; give it to "
+                "the stream's constructor, or start a run with `num_workers: 0` and `split_stream: false`"
+            )
         self.copied_stream = self.snapshot_of_stream()
         self.workers.append(StreamWorker(part, self.start_method, self.pin))
         return self.workers[-1]
