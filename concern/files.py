@@ -1,14 +1,11 @@
-"""Writing files and folders whole or not at all, and making names for files and for messages.
+"""Writing files whole or not at all.
 
 An output is written under a hidden temporary name, and then renamed. A full disk, a kill or a second command
 therefore leaves either the old output or a whole new one.
 """
 
-import errno
 import io
-import json
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -18,21 +15,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from concern.errors import InputError, WriteError
+from concern.file_names import MAX_NAME_BYTES, require_local
 
 if sys.platform != "win32":
     import fcntl
 
 PARTIAL_SUFFIX = ".partial"
-FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
 FOLDER_LOCK = ".labrig-lock"
-FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # Looking at a folder makes these.
-MAX_NAME_BYTES = 200
-MAX_NUMBERED_STEM_CHARACTERS = 150  # A longer stem is cut to leave room for a number such as `~2`.
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-URL_START = re.compile(
-    r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/"
-)  # One letter would be a Windows drive.
-AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2`.
 
 
 @contextmanager
@@ -234,151 +223,6 @@ def copy_permissions(old: Path, new: Path) -> None:
             shutil.copymode(old, new)
 
 
-@contextmanager
-def replacing_folder(
-    path: Path, option: str = "--output", is_output: Callable[[Path], bool] | None = None
-) -> Iterator[Path]:
-    """Yield an empty hidden folder beside `path`, which replaces `path` if the block ends without an error.
-
-    An InputError is raised, before the block and again after it, if that would delete a file that labrig did
-    not write. To know those files, labrig lists its own in the new folder. A full disk raises WriteError.
-
-    Args:
-        option: The flag or key with which the user can choose another place.
-        is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that has
-            no list.
-    """
-    require_replaceable(path, option, is_output)
-    with staging_folder(path, option) as new:
-        try:
-            yield new
-        except Exception as error:
-            if cause := find_lack_of_room(error):
-                raise WriteError(display_path(path), cause) from None
-            raise
-        require_replaceable(path, option, is_output)
-        with reporting_write_errors(path):
-            names = files_in(new)
-            for name in names:
-                with (new / name).open("r+b" if sys.platform == "win32" else "rb") as file:
-                    os.fsync(file.fileno())
-            write_text(new / FILE_LIST, json.dumps(names) + "\n")
-        with locking(new.parent):
-            swap_in_folder(new, path)
-    sync_folder(new.parent)
-
-
-@contextmanager
-def staging_folder(path: Path, option: str) -> Iterator[Path]:
-    """Yield an empty hidden folder in which to build a replacement for `path`, and remove it afterwards.
-
-    `swap_in_folder` moves it into place. Temporary folders that a killed command left next to `path` are
-    removed first. `option` is the flag or key that an error message suggests changing.
-    """
-    folder = path.resolve()  # A link stays, and the folder that it leads to is replaced.
-    make_folder(folder.parent, option)
-    with claiming_temporary_file(folder) as claim:
-        new = claim.with_suffix(f".new{PARTIAL_SUFFIX}")
-        old = displaced_by(new)
-        with reporting_write_errors(path):
-            if old.exists() and not folder.exists():  # A command was killed in `swap_in_folder`.
-                old.rename(folder)
-            for leftover in (new, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            new.mkdir()
-        try:
-            yield new
-        finally:
-            shutil.rmtree(new, ignore_errors=True)
-
-
-def displaced_by(new: Path) -> Path:
-    """Return the hidden path to which an old folder is moved while the staging folder `new` replaces it."""
-    return new.with_suffix(f".old{PARTIAL_SUFFIX}")
-
-
-def require_replaceable(path: Path, option: str, is_output: Callable[[Path], bool] | None = None) -> None:
-    """Raise InputError unless `path` is missing, or is a folder that labrig may replace with a new output.
-
-    The folder may contain only files that labrig listed as its own, or that `is_output` accepts. It must not
-    be a mount point or contain the working directory. `option` is the flag or key that the message suggests
-    changing.
-    """
-    require_local(path)
-    shown = display_path(path)
-    with reporting_write_errors(path):
-        if not path.exists():
-            return
-        if not path.is_dir():
-            raise InputError(f"{shown} is a file, and not a folder; choose another {option}")
-        try:
-            listed_names = {FILE_LIST, *json.loads((path / FILE_LIST).read_bytes())}
-        except (FileNotFoundError, ValueError, TypeError):
-            listed_names = {FILE_LIST}
-        for name in files_in(path):
-            if name in listed_names or Path(name).name in FILE_MANAGERS_FILES:
-                continue
-            if not (is_output and is_output(path / name)):
-                raise InputError(
-                    f"{shown} already holds other files than labrig's, such as `{name}`, and would be "
-                    f"replaced whole; move them away, or choose another {option}"
-                )
-        if os.path.ismount(path.resolve()) or Path.cwd().is_relative_to(path.resolve()):
-            raise InputError(
-                f"{shown} is a mount point or the working directory, so it cannot be replaced whole; "
-                f"give {option} a folder inside it"
-            )
-
-
-def files_in(folder: Path) -> list[str]:
-    """Return the sorted relative paths of the files and links in a folder, at any depth."""
-    entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
-    return sorted(entry.relative_to(folder).as_posix() for entry in entries)
-
-
-def find_lack_of_room(error: BaseException | None) -> OSError | None:
-    """Return the OSError of a full disk or quota that led to `error`, or None if there was none."""
-    while error:
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
-            return error
-        # Libraries in Rust, such as safetensors and tokenizers, give the number only in their message.
-        if (match := re.search(r"\(os error (\d+)\)", str(error))) and int(match[1]) in NO_ROOM:
-            return OSError(int(match[1]), os.strerror(int(match[1])))
-        error = error.__context__
-    return None
-
-
-def swap_in_folder(new: Path, path: Path) -> None:
-    """Put the folder `new`, from `staging_folder`, in place of `path`, whose files are then lost.
-
-    Where the system cannot exchange two folders in one step, the earlier folder first moves aside. The
-    caller should be `locking` the parent of `path`, so that no other command swaps meanwhile.
-    """
-    folder, old = path.resolve(), displaced_by(new)
-    with reporting_write_errors(path):
-        copy_permissions(folder, new)
-        if not folder.exists():
-            new.rename(folder)
-        elif not exchange(new, folder):
-            folder.rename(old)
-            try:
-                new.rename(folder)
-            finally:
-                old.rename(new if folder.exists() else folder)
-
-
-def exchange(first: Path, second: Path) -> bool:
-    """Exchange the names of two folders in one step, and return whether the system could do so."""
-    if sys.platform != "linux":
-        return False
-    import ctypes  # Few commands need this import.
-
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename is None:
-        return False
-    return rename(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0
-
-
 def sync_folder(folder: Path) -> None:
     """Flush a folder's entries to the disk, so that a rename in it survives a power cut.
 
@@ -405,53 +249,6 @@ def make_folder(folder: Path, option: str) -> Path:
             f"cannot create {folder}: {error.strerror}; choose another place with {option}"
         ) from None
     return folder
-
-
-def url_scheme(text: str) -> str | None:
-    """Return the scheme of a URL, such as `s3`, or None for other text.
-
-    A single slash is enough, since pathlib turns `s3://bucket` into `s3:/bucket`.
-    """
-    match = URL_START.match(text)
-    return match["scheme"] if match else None
-
-
-def require_local(path: Path) -> None:
-    """Raise InputError if an output's path was made from a URL, and would need a new folder such as `s3:`."""
-    if ":" not in str(path):
-        return
-    for folder in (path, *path.parents):
-        if (scheme := url_scheme(f"{folder.name}/")) and not os.path.lexists(folder):
-            raise InputError(
-                f"labrig does not write to a URL such as `{scheme}://…`; "
-                "give a local path, and copy the output afterwards"
-            )
-
-
-def safe_name(text: object) -> str:
-    """Return a user's string as a single file name that stays inside its folder.
-
-    Characters that Linux or Windows forbids, and a leading dot, become `_`. A long name is cut. Names that
-    Windows reserves, such as `CON`, are not changed.
-    """
-    name = re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(text))
-    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
-    return re.sub(r"^\.", "_", name) or "_"
-
-
-class UniqueNames:
-    """A source of file names that never gives the same name twice, so that no file overwrites another."""
-
-    def __init__(self) -> None:
-        self.counts: dict[str, int] = {}
-
-    def __call__(self, stem: str, suffix: str) -> str:
-        """Return a safe file name. A repeat gets a number, as in `page~2.txt`; letter case is ignored."""
-        name = safe_name(stem) + suffix
-        number = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
-        if number == 1:
-            return name
-        return self(f"{safe_name(stem)[:MAX_NUMBERED_STEM_CHARACTERS]}~{number}", suffix)
 
 
 def display_path(path: Path) -> str:

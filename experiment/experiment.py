@@ -10,7 +10,7 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from concern.config.markers import Objection, Role
 from concern.errors import suggest
-from concern.files import safe_name
+from concern.file_names import safe_name
 from concern.interval import Duration
 from concern.logger import Logger
 from data.classes import match_classes, unite_classes

@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from concern import files
+from concern import folders
 from concern.errors import InputError, WriteError
-from concern.files import FILE_LIST, atomically, replacing_folder, write_text
+from concern.files import atomically, write_text
+from concern.folders import FILE_LIST, replacing_folder
 from concern.imaging.pictures import PictureFolder
 from experiment.inference.record_files import writing_records
 from labrig.cli import run
@@ -37,7 +38,7 @@ def full_disk(size):
 
 
 def contents(folder):
-    return {name: (folder / name).read_text() for name in files.files_in(folder) if FILE_LIST not in name}
+    return {name: (folder / name).read_text() for name in folders.files_in(folder) if FILE_LIST not in name}
 
 
 def write_folder(path, **texts):
@@ -49,7 +50,7 @@ def write_folder(path, **texts):
 @pytest.fixture(params=["exchange", "two renames"])
 def any_system(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(files, "exchange", lambda *paths: False)
+        monkeypatch.setattr(folders, "exchange", lambda *paths: False)
 
 
 def test_two_writers_of_one_file_do_not_mix(tmp_path):
@@ -91,7 +92,8 @@ def test_a_kill_keeps_the_old_outputs_and_the_next_write_tidies_up(tmp_path):
     write_folder(tmp_path / "folder", a="old")
     script = """if True:
         import os, pathlib
-        from concern.files import atomically, replacing_folder
+        from concern.files import atomically
+        from concern.folders import replacing_folder
         with atomically(pathlib.Path("file")) as file, replacing_folder(pathlib.Path("folder")) as folder:
             file.write(b"x" * 100_000)
             (folder / "half").write_text("x")
@@ -166,7 +168,7 @@ def test_predictions_keep_their_own_arrays(tmp_path, any_system):
     with pytest.raises(WriteError, match="File too large"), full_disk(1000), writing_records(file) as write:
         write({"n": 3, "x": np.full(5000, 3)})
     assert values() == [(1, 1)]
-    assert files.files_in(tmp_path) == ["p.jsonl", "p_arrays/0_x.npy"]
+    assert folders.files_in(tmp_path) == ["p.jsonl", "p_arrays/0_x.npy"]
     with writing_records(file) as write:
         write({"n": 4})
     assert list(tmp_path.iterdir()) == [file]

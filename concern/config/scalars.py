@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from concern.config.nodes import Scalar, interpret
 from concern.config.resolve import absolute_path
 from concern.config.value_types import ScalarType, ValueType
-from concern.files import url_scheme
+from concern.file_names import url_scheme
 
 
 class ScalarMismatch(Exception):

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from concern.errors import InputError
-from concern.files import UniqueNames, atomically, reporting_write_errors
+from concern.file_names import UniqueNames
+from concern.files import atomically, reporting_write_errors
 from concern.imaging.pixels import white_level
 
 log = logging.getLogger("labrig")

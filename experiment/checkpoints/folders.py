@@ -8,7 +8,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from concern.files import PARTIAL_SUFFIX, atomically, files_in, reporting_write_errors, sync_folder
+from concern.files import PARTIAL_SUFFIX, atomically, reporting_write_errors, sync_folder
+from concern.folders import files_in
 from experiment.run.folder import INDEX
 
 DISPLACED = ".displaced"

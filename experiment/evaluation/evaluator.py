@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from concern.errors import InputError
-from concern.files import UniqueNames, safe_name
+from concern.file_names import UniqueNames, safe_name
 from concern.imaging.pictures import PictureFolder
 from data.loading.feeds import Batch, Feed
 from experiment.distributed.parallelism import Parallelism

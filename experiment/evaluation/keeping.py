@@ -7,15 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from concern.files import (
-    display_path,
-    files_in,
-    locking,
-    make_folder,
-    reporting_write_errors,
-    staging_folder,
-    write_text,
-)
+from concern.files import display_path, locking, make_folder, reporting_write_errors, write_text
+from concern.folders import files_in, staging_folder
 from experiment.run.folder import EVALS_FOLDER
 
 log = logging.getLogger("labrig")

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import UniqueNames, reporting_write_errors, safe_name, write_text
+from concern.file_names import UniqueNames, safe_name
+from concern.files import reporting_write_errors, write_text
 from concern.imaging.pictures import PictureFolder
 from experiment.run.scores import Scores
 

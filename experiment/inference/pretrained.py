@@ -15,7 +15,8 @@ from concern.code_origin import is_library_instance
 from concern.config.plan import calls_in
 from concern.digests import digest
 from concern.errors import InputError
-from concern.files import display_path, replacing_folder
+from concern.files import display_path
+from concern.folders import replacing_folder
 from concern.seeding import CPU, seed_globals
 from concern.stdio import print_result
 from concern.tensors import to_device

@@ -11,14 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from concern.files import (
-    UniqueNames,
-    locking,
-    reporting_write_errors,
-    require_replaceable,
-    staging_folder,
-    swap_in_folder,
-)
+from concern.file_names import UniqueNames
+from concern.files import locking, reporting_write_errors
+from concern.folders import require_replaceable, staging_folder, swap_in_folder
 from concern.nested import KeyPath
 from experiment.inference.json_lines import require_jsonl_name, writing_lines
 from experiment.inference.names import name_for_path

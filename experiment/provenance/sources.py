@@ -23,7 +23,7 @@ from concern.config.modules import (
 from concern.config.plan import Call, calls_in
 from concern.config.python_reader import is_class_or_function
 from concern.config.saved_code import SavedCode, is_saved_module
-from concern.files import safe_name
+from concern.file_names import safe_name
 from concern.nested import leaves
 from experiment.provenance.code_secrets import code_digest
 from experiment.provenance.libraries import distribution_of

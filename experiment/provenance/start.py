@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from concern import __version__
-from concern.files import UniqueNames, write_bytes
+from concern.file_names import UniqueNames
+from concern.files import write_bytes
 from concern.masking import mask_source
 from data.loading.worker_processes import usable_cores
 

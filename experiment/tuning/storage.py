@@ -12,7 +12,8 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from concern.errors import InputError, RunError, WriteError
-from concern.files import NO_ROOM, display_path, make_folder
+from concern.files import display_path, make_folder
+from concern.folders import NO_ROOM
 from concern.stdio import print_message
 from concern.stores import sqlite_folder, taking_turns
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
-from concern.files import display_path, safe_name
+from concern.file_names import safe_name
+from concern.files import display_path
 from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.reporting.cells import short_names

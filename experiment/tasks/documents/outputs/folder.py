@@ -13,18 +13,9 @@ import cv2
 import numpy as np
 
 from concern.errors import InputError
-from concern.files import (
-    display_path,
-    locking,
-    make_folder,
-    reporting_write_errors,
-    require_replaceable,
-    safe_name,
-    staging_folder,
-    swap_in_folder,
-    write_bytes,
-    write_text,
-)
+from concern.file_names import safe_name
+from concern.files import display_path, locking, make_folder, reporting_write_errors, write_bytes, write_text
+from concern.folders import require_replaceable, staging_folder, swap_in_folder
 from data.files.pages import Page
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs import FORMATS, LISTING_FORMATS, WRITERS

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from concern.files import UniqueNames, append_bytes, locking, reporting_write_errors
+from concern.file_names import UniqueNames
+from concern.files import append_bytes, locking, reporting_write_errors
 
 RECORD = ".labrig-inputs"  # Each line is a NameRecord, as a JSON list.
 
