@@ -40,7 +40,7 @@ def columns_at_risk(dataset: Any) -> dict[Any, bool]:
             title: column.null_count >= (1 if "string" in str(column.type) else len(column))
             for title, column in columns
         }
-    first_rows = next(deepcopy(dataset).iter(batch_size=INSPECTED_ROWS), {})
+    first_rows: dict[str, list[Any]] = next(deepcopy(dataset).iter(batch_size=INSPECTED_ROWS), {})
     return {
         title: any(isinstance(cell, str) for cell in cells) or all(cell is None for cell in cells)
         for title, cells in first_rows.items()
