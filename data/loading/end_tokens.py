@@ -24,7 +24,7 @@ class EndTokenCollator:
     collator: Any
 
     def __call__(self, samples: list[Any], /) -> Any:
-        """Collate the samples, and ignore only the padding and the labels that the samples themselves do."""
+        """Collate the samples, and ignore only the labels of the padding."""
         batch = self.collator(samples)
         if not isinstance(batch, Mapping) or not isinstance(labels := batch.get("labels"), Tensor):
             return batch
@@ -43,10 +43,6 @@ class EndTokenCollator:
                 is_restored[:, 0] = False
                 is_restored[:, 1:] &= labels[:, :-1] != NO_TARGET
             labels[is_restored] = ids[is_restored]
-        if "labels" in first_sample:  # The collator replaces the samples' labels by their ids.
-            for row, sample in zip(labels, samples, strict=True):
-                if (sample_labels := torch.as_tensor(sample["labels"])).shape == row.shape:
-                    row[sample_labels == NO_TARGET] = NO_TARGET
         return batch
 
     def unpadded(self, samples: list[Any], ids: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from concern.seeding import derive_seed
 from data.dataset_interface import collate_of, is_stream, loads_batches
 from data.loading.collating import default_collate
 from data.loading.contents import is_hugging_face_stream
-from data.loading.end_tokens import keeping_end_tokens
 from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers, Resumed
 from data.loading.fetcher import EpochSetter, Fetcher, disable_opencv_threads
 from data.loading.hugging_face import (
@@ -36,6 +35,7 @@ from data.loading.sampled import FixedOrder, SampledOrder, build_sampler
 from data.loading.sampler import SeededOrder
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
+from data.loading.token_labels import keeping_labels
 from data.loading.worker_processes import default_start_method
 from data.loading.workers import Workers
 
@@ -142,7 +142,7 @@ class DataLoader:
     def collate(self) -> Collator:
         """The function that joins samples into a batch."""
         if function := self.collect_fn or collate_of(self.dataset):
-            return keeping_end_tokens(function)
+            return keeping_labels(function)
         return collate_rows if has_hugging_face_dataset(self.dataset) else default_collate
 
     @property

@@ -42,3 +42,28 @@ def test_the_end_token_is_a_label_although_it_also_pads(tokenizer):
     assert labels([window]) == [window["labels"].tolist()]
     tokenizer.padding_side = "left"
     assert labels(masked)[1] == labels(rows)[1] == [IGNORED, IGNORED, 7, END]
+
+
+def test_labels_of_different_lengths_are_padded_and_their_prompts_stay_ignored(tokenizer):
+    import transformers
+
+    samples = [
+        {"input_ids": [5, 6, 7, END], "labels": [IGNORED, IGNORED, 7, END]},
+        {"input_ids": [8, 9], "labels": torch.tensor([IGNORED, 9])},
+    ]
+
+    def labels(collator, samples=samples):
+        return DataLoader(dataset=samples, collect_fn=collator).collate(samples)["labels"].tolist()
+
+    expected = [[IGNORED, IGNORED, 7, END], [IGNORED, 9, IGNORED, IGNORED]]
+    causal = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    padding = transformers.DataCollatorWithPadding(tokenizer)
+    assert labels(causal) == labels(padding) == expected
+    assert labels(padding, [{"input_ids": [8, 9], "labels": [0.5, 1.0]}]) == [[0.5, 1.0]]
+    assert labels(padding, [{"input_ids": [8], "labels": 3}]) == [3]
+    tokenizer.mask_token = "1"
+    masking = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=1.0)
+    assert labels(masking) == [[IGNORED, IGNORED, 7, IGNORED], expected[1]]
+    tokenizer.padding_side = "left"
+    causal.pad_to_multiple_of = padding.pad_to_multiple_of = 3
+    assert labels(causal)[1] == labels(padding)[1] == [*[IGNORED] * 5, 9]
