@@ -23,6 +23,7 @@ from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
 from experiment.model.dry_passes import DryPasses
+from experiment.model.flattening import flattening_collators, require_separate_texts
 from experiment.model.modes import ChangedModes
 from experiment.model.padding import config_with_padding, require_known_padding
 from experiment.model.weighting import LossWeighting
@@ -314,11 +315,13 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     """Return a list with the hook that checks the model before the first step, or `[]` if none is needed."""
     scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
     dry_checks: list[Callable[[DryPasses], None]] = []
-    if config_with_padding(setup.model) and not setup.progress.step:
+    if not setup.progress.step:
         loaders = [*setup.settings.data_loader.by_name().values()]
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
-        dry_checks.append(partial(require_known_padding, loaders))
+        if config_with_padding(setup.model):
+            dry_checks.append(partial(require_known_padding, loaders))
+        dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
     if not can_trace_step(setup):
         dry_checks.append(DryPasses.require_paired)
     if setup.group.size > 1:
