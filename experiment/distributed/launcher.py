@@ -90,6 +90,8 @@ def process_variables(rank: int, count: int, port: int, start_time: float) -> di
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or thread_count,
+        # The processes must agree on the order of a set of strings, from which a vocabulary may be numbered.
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or 0,
         PARENT_PID_VARIABLE: os.getpid(),
         START_TIME_VARIABLE: start_time,
     }
