@@ -409,7 +409,9 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
         assert set(loaded) == set(range(64))
         assert [index for index in loaded if index >= dry_run_samples] == list(range(dry_run_samples, 64))
     assert [rows(run(name), "train")[-1]["step"] for name in ("once", "both", "grid")] == [9, 9, 8]
-    seen = [set(map(int, Path(f"{rank}.seen").read_text().split())) for rank in range(2)]
+    # The dry runs that settle the loss's weighting come before the nine steps.
+    steps = [Path(f"{rank}.seen").read_text().splitlines()[-9:] for rank in range(2)]
+    seen = [set(map(int, " ".join(lines).split())) for lines in steps]
     assert seen[0] | seen[1] >= set(range(47)) and {0, 2} <= seen[0] - seen[1]
     assert rows(run("by_rank"), "dev")[-1]["count"] == 64
     assert_same_run(run("straight"), run("resumed"))
