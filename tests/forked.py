@@ -14,7 +14,7 @@ from pathlib import Path
 SERVER = multiprocessing.get_context("forkserver")
 LIBRARIES = "torch torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint "
 LIBRARIES += "pydantic.main yaml anyconfig PIL.Image cv2 shapely tensorboardX "
-LIBRARIES += "labrig.cli labrig.api labrig.commands.train experiment.workflows.train"
+LIBRARIES += "labrig.cli labrig.arguments labrig.api labrig.commands.train experiment.workflows.train"
 SERVER.set_forkserver_preload(LIBRARIES.split())
 FIRST_PATH = list(sys.path)  # before any test's project joins it
 

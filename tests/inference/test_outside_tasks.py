@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import labrig
 from experiment.inference.exported import ExportedFile
-from labrig.cli import parse
+from labrig.arguments import parse
 from tests.inference.support import labrig_, records
 from tests.support import RUN, add_parts, checkpoint, command, only_mistake, train, write
 
