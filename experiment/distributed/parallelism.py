@@ -1,6 +1,7 @@
 """How a model's training is spread over the processes. The loop knows only the `Parallelism` interface."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import filterfalse
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from concern.shards import is_sharded
 from experiment.distributed.batch_norm import synchronise_batch_norms
 from experiment.distributed.gradients import GradientReducer
 from experiment.distributed.group import Group
+from experiment.distributed.own_steps import OwnSteps
 
 T = TypeVar("T")
 
@@ -44,6 +46,14 @@ class Parallelism:
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return the checkpoint with this rank's own per-rank entries, undoing `gather_state`."""
         return checkpoint
+
+    def run_own_step(self, train_step: Callable[[Any], None], batches: list[Any]) -> None:
+        """Call a user's `train_step`, which may run backward passes and step optimizers by itself."""
+        train_step(batches)
+
+    def managed_update(self) -> AbstractContextManager[None]:
+        """Return the context for an update of labrig's, which weights and sums the gradients explicitly."""
+        return nullcontext()
 
     def call_model(self, work: Callable[..., T], *arguments: Any) -> T:
         """Return `work(*arguments)`, which calls the model to compute a loss. A backward pass must follow.
@@ -153,6 +163,7 @@ class Replicas(Parallelism):
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
         self.reducers: dict[Optimizer, GradientReducer] = {}
         self.reduced_optimizer: Optimizer | None = None  # The optimizer whose gradients are summed already.
+        self.own_steps = OwnSteps(group, self.reducer_for)
 
     def prepare_model(self, model: nn.Module) -> None:
         """Broadcast the weights and buffers from rank 0, and record the buffers and the sparse parameters.
@@ -178,17 +189,20 @@ class Replicas(Parallelism):
         The hook does nothing if labrig's own update has summed the gradients already. `local_weight` returns
         this rank's fraction of the step's samples.
         """
+        index = self.own_steps.add(optimizer, local_weight)
 
-        def average_gradients(optimizer: Optimizer, *arguments: Any) -> None:
-            """Weight this rank's gradients by its fraction of the samples, and sum them over the ranks."""
-            if self.is_summed(optimizer) or not (reducer := self.reducer_for(optimizer)):
-                return
-            for parameter in reducer.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(local_weight())
-            reducer.finish(0)
+        def average_gradients(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+            return None if self.is_summed(optimizer) else self.own_steps.before_step(index, args, kwargs)
 
         optimizer.register_step_pre_hook(average_gradients)
+
+    def run_own_step(self, train_step: Callable[[Any], None], batches: list[Any]) -> None:
+        """Call a user's `train_step`, in which any gradient that it reads is averaged over the ranks."""
+        self.own_steps.run(train_step, batches)
+
+    def managed_update(self) -> AbstractContextManager[None]:
+        """Return a context in which reading a gradient averages nothing."""
+        return self.own_steps.watching(False)
 
     def is_summed(self, optimizer: Optimizer) -> bool:
         """Return whether the current update has already all-reduced the gradients of `optimizer`.
@@ -237,6 +251,10 @@ class Replicas(Parallelism):
         if not self.group.is_main:
             return None
         return shared | per_process | {"other_processes": states[1:]}
+
+    def close(self) -> None:
+        """Remove the hooks that watch a user's backward passes."""
+        self.own_steps.close()
 
     def shared_buffers(self) -> list[Tensor]:
         """Return the model's buffers that are copied from the main process to the other processes.

@@ -74,7 +74,7 @@ class TrainingLoop:
         self.seeds.seed_step(progress.step)
         self.hooks.call("before_step")
         self.optimizers.add_new_parameters()
-        self.trainer.train_step(inputs)
+        self.trainer.run_train_step(inputs)
         progress.step += 1
         progress.position = batches[-1].after
         self.average.update()

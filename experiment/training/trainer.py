@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from concern.errors import InputError
+from experiment.distributed.parallelism import Parallelism
 from experiment.model.forward import LossCount, detached, mean_as_scalar
 from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
@@ -59,6 +60,7 @@ class Trainer:
     _progress: Progress
     _length: RunLength
     _updater: Updater
+    _parallelism: Parallelism
     _joint: dict[tuple[Optimizer, ...], Any]
 
     def connect_to_run(self, run: RunContext) -> None:
@@ -75,6 +77,7 @@ class Trainer:
         self._progress = run.progress
         self._length = run.length
         self._updater = run.updater
+        self._parallelism = run.weighting.parallelism
         self._joint = {}
         self.settings.scheduler.begin_run(run.model)
         self.optimizers = {}  # A subclass's `build_optimizers` may read this.
@@ -101,9 +104,17 @@ class Trainer:
         """
         return self.settings.scheduler.create_optimizers(self.model)
 
+    def run_train_step(self, batches: list[Any]) -> None:
+        """Call `train_step` for the loop. A subclass's may run backward passes of its own."""
+        if type(self).train_step is Trainer.train_step:
+            self.train_step(batches)
+        else:
+            self._parallelism.run_own_step(self.train_step, batches)
+
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""
-        self.optimize(batches, self._forward, count=self._weighting.count)
+        with self._parallelism.managed_update():  # The first use of `count` makes dry passes.
+            self.optimize(batches, self._forward, count=self._weighting.count)
 
     def optimize(
         self,
@@ -128,7 +139,8 @@ class Trainer:
             name, (chosen,) = "", self.optimizers.values()
         else:
             name, chosen = self._choose_optimizer(optimizer)
-        self._updater.update(name, chosen, compute_loss, batches, self.step + 1, count)
+        with self._parallelism.managed_update():
+            self._updater.update(name, chosen, compute_loss, batches, self.step + 1, count)
 
     def _choose_optimizer(self, wanted: str | Sequence[str]) -> tuple[str, Any]:
         """Return `(log prefix, optimizer)` for the `optimizer` argument of `optimize`.

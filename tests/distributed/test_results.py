@@ -80,6 +80,62 @@ PARTS = """
             self.model(batches[0])[0].backward()
             self.optimizers[""].step()
 
+    class Clipping(labrig.Trainer):
+        '''Uses its gradients in another way at each step. Every way but the last ends with clipping.'''
+
+        def loss(self, batches):
+            return self.model(batches[0])[0]
+
+        def plain(self, batches, parameters):
+            self.loss(batches).backward()
+
+        def accumulated(self, batches, parameters):
+            for _ in range(2):
+                self.loss(batches).backward()
+                if self.process_index == 0:
+                    assert parameters[0].grad.isfinite().all()
+
+        def kept(self, batches, parameters):
+            self.loss(batches).backward()
+            first = [one.grad for one in parameters]
+            self.optimizers[""].zero_grad()
+            (3 * self.loss(batches)).backward()
+            for one, earlier in zip(parameters, first):
+                one.grad = one.grad.clamp(-0.05, 0.05) + earlier.square()
+
+        def assigned(self, batches, parameters):
+            for one, gradient in zip(parameters, torch.autograd.grad(self.loss(batches), parameters)):
+                one.grad = gradient
+
+        def alone(self, batches, parameters):
+            if self.process_index == self.process_count - 1:
+                (1e3 * sum(one.square().sum() for one in parameters)).backward()
+
+        def managed(self, batches, parameters):
+            super().train_step(batches)
+
+        def train_step(self, batches):
+            optimizer, parameters = self.optimizers[""], list(self.model.parameters())
+            ways = [self.plain, self.accumulated, self.kept, self.assigned, self.alone, self.managed]
+
+            def closure():
+                (loss := self.loss(batches)).backward()
+                return loss
+
+            optimizer.zero_grad()
+            if (turn := self.step % (len(ways) + 1)) == len(ways):
+                assert len({*gathered(optimizer.step(closure).item())}) == 1
+            else:
+                ways[turn](batches, parameters)
+                nn.utils.clip_grad_norm_(parameters, 0.1)
+                optimizer.step()
+
+    def gathered(value):
+        values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+        if dist.is_initialized():
+            dist.all_gather_object(values, value)
+        return values
+
     class Messages:
         '''Counts the sums of floats in each step.'''
 
@@ -133,6 +189,7 @@ ALIKE = {
     "norm": ["structure.builder.model.norm=true", "train.sync_batch_norm=true"],
     "stream": ["train.data_loader.dataset=Stream", "validation.data_loaders.dev.dataset=Stream"],
     "by_hand": ["trainer=ByHand"],
+    "clipped_by_hand": ["trainer=Clipping", "points.size=140", "train.data_loader.batch_size=7"],
     "nan": ["points.class=Watched", "points.size=160", "points.poison=[7]"],
     "parts": [
         "train.scheduler.parts={body: {parameters: [first], optimizer: SGD, learning_rate: LinearLR}}",
