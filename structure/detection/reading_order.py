@@ -11,6 +11,7 @@ from structure.detection.shapes import RegionGeometry, weighted_median
 # A line of running text is at least this many times as long as it is high. Most cells of a table are not.
 PROSE_ASPECT_RATIO = 12
 MIN_COLUMN_LINES = 5  # It takes this many lines of running text to make a column.
+WORD_ASPECT_RATIO = 1.5  # A squarer region, such as a single digit, may lie at any angle.
 
 
 def reading_order(regions: Sequence[np.ndarray]) -> list[int]:
@@ -43,6 +44,9 @@ def page_skew(regions: Sequence[np.ndarray]) -> float:
     """Return the clockwise slope of a page's text lines in degrees, or 0 if none is roughly horizontal."""
     geometry = RegionGeometry.of(regions)
     is_line = geometry.are_level_lines
+    if not is_line.any():  # A table or a form may have only short words.
+        is_word = geometry.lengths > WORD_ASPECT_RATIO * geometry.thicknesses
+        is_line = is_word & (np.abs(geometry.angles) <= 45)
     return weighted_median(geometry.angles[is_line], geometry.lengths[is_line]) if is_line.any() else 0.0
 
 

@@ -141,7 +141,11 @@ def article(rng):
     return [box(100, 0, 900, 40), *upper, box(0, 270, 980, 300), *lower, box(300, 540, 700, 560)]
 
 
-@pytest.mark.parametrize("layout", [table, article])
+def short_words(rng):
+    return [box(x, y, x + rng.integers(50, 85), y + 30) for y in range(0, 200, 42) for x in (0, 320, 640)]
+
+
+@pytest.mark.parametrize("layout", [table, article, short_words])
 @pytest.mark.parametrize("seed", range(5))
 def test_tables_are_read_across_and_columns_down_at_any_skew(layout, seed):
     rng = np.random.default_rng(seed)
