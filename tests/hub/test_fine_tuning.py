@@ -24,6 +24,26 @@ TINY = """
     validation: {data_loaders: {dev: {dataset: {span: [0.9, 1]}}}}
     logger: {log_interval: 1}
 """
+COUNTING = """
+    import os, torch, transformers
+
+    class Counting(torch.utils.data.StackDataset):
+        def __init__(self):
+            super().__init__(input_ids=torch.arange(4)[None], labels=torch.arange(4)[None])
+            if os.path.isdir("own"):
+                self.words = transformers.AutoTokenizer.from_pretrained("own")
+"""
+PROMPTED = """
+    package: [./counting.py]
+    structure:
+      builder:
+        call: keywords
+        model:
+          class: peft.get_peft_model
+          model: {class: transformers.GPT2LMHeadModel.from_pretrained, pretrained_model_name_or_path: gpt}
+          peft_config: {class: peft.PromptTuningConfig, task_type: CAUSAL_LM, num_virtual_tokens: 8}
+    train: {data_loader: {dataset: Counting}, scheduler: {optimizer: SGD}, steps: 1}
+"""
 
 
 def save_gpt(seed=0, **settings):
@@ -89,6 +109,29 @@ def test_a_causal_model_goes_on_from_a_prompt_as_its_own_generate_does(tiny, cap
     capsys.readouterr()
     assert run(["predict", str(RUN), "1 4 9", "--length", "5", "--temperature", "0"], None) == 0
     assert capsys.readouterr().out.split() == list(map(str, expected.tolist()))
+
+
+@pytest.mark.parametrize("keeps_tokenizer", [True, False])
+def test_a_learnt_prompt_goes_on_with_the_tokenizer_of_the_dataset_or_the_base(tiny, capsys, keeps_tokenizer):
+    import tokenizers
+    import transformers
+
+    words = transformers.AutoTokenizer.from_pretrained("gpt").backend_tokenizer
+    words.post_processor = tokenizers.processors.TemplateProcessing("$A end", special_tokens=[("end", 15)])
+    ending = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="15")
+    ending.save_pretrained("own" if keeps_tokenizer else "gpt")
+    if keeps_tokenizer:
+        for file in Path("gpt").glob("tokenizer*"):
+            file.unlink()
+    write("counting.py", COUNTING)
+    write("prompted.yaml", PROMPTED)
+    module = labrig.load("prompted.yaml").train().module
+    tokens = torch.tensor([[1, 4, 9]])
+    # Of the 16 positions, the learnt prompt takes 8.
+    expected = module.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=5)[0]
+    capsys.readouterr()
+    assert run(["predict", "prompted.yaml", "1 4 9", "--temperature", "0"], None) == 0
+    assert capsys.readouterr().out.strip() == ending.decode(expected, skip_special_tokens=True)
 
 
 def test_losses_over_padded_sequences_are_those_of_transformers_trainer(project):

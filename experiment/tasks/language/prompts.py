@@ -16,6 +16,8 @@ from data.text.windows import TextWindows
 from experiment.inference.declarations import is_causal_transformer
 from experiment.inference.loading import choose_loader
 from experiment.inference.preparation import datasets_in, is_subclass
+from experiment.inference.preprocessors import find_preprocessors, published_preprocessors, tokenizer_among
+from experiment.inference.pretrained import origin_of
 from experiment.inference.trained import LoadedModel
 from structure.language.generating import generate_bytes, replace_unprintable
 from structure.language.model import ByteTransformer
@@ -83,11 +85,33 @@ def continue_with_bytes(
 
 
 def find_tokenizer(trained: LoadedModel) -> Any:
-    """Build the first `tokenizer` argument anywhere in the default loader's config, or raise InputError."""
-    for plan in calls_in(choose_loader(trained.config)):
+    """Return the default loader's first `tokenizer` argument, or else the one that an export would hold."""
+    loader = choose_loader(trained.config)
+    for plan in calls_in(loader):
         if tokenizer := plan.arguments.get("tokenizer"):
             return trained.build(tokenizer)
-    raise InputError("a prompt needs a tokenizer, but no part of the validation loader has a `tokenizer`")
+    if tokenizer := tokenizer_among(find_preprocessors(trained, loader)):
+        return tokenizer
+    origin = origin_of(trained, trained.module)
+    if origin.name and (tokenizer := tokenizer_among(published_preprocessors(origin.name, origin.revision))):
+        log.info(f"the experiment has no tokenizer, so that of {origin.name} is taken")
+        return tokenizer
+    raise InputError(
+        "a prompt needs a tokenizer; make it an argument or an attribute of the validation dataset or of its "
+        "`collect_fn`"
+    )
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    """Return a prompt's tokens, without an end token that the tokenizer appends, since the text goes on."""
+    tokens = list(tokenizer(prompt)["input_ids"])
+    has_end = len(tokens) > 1 and tokens[-1] == getattr(tokenizer, "eos_token_id", None)
+    return tokens[:-1] if has_end and not prompt.endswith(tokenizer.eos_token) else tokens
+
+
+def count_virtual_tokens(module: Any) -> int:
+    """Return the number of positions that a prompt or a prefix learnt with peft takes up, or 0."""
+    return getattr(getattr(module, "active_peft_config", None), "num_virtual_tokens", None) or 0
 
 
 @torch.no_grad()
@@ -101,12 +125,13 @@ def continue_with_tokens(
     """
     if trained.source.onnx:
         raise InputError("transformers generates with the model itself; use its checkpoint, not an ONNX file")
-    seed_globals(trained.config.seed, "prompt", index, device=trained.device)
     tokenizer = find_tokenizer(trained)
+    seed_globals(trained.config.seed, "prompt", index, device=trained.device)
     module: Any = trained.module
-    prompt_tokens = torch.tensor([tokenizer(prompt)["input_ids"]], device=trained.device)
+    prompt_tokens = torch.tensor([encode_prompt(tokenizer, prompt)], device=trained.device)
     count = prompt_tokens.shape[1]
-    room = (getattr(module.config, "max_position_embeddings", None) or count + length) - count
+    positions = getattr(module.config, "max_position_embeddings", None)
+    room = positions - count_virtual_tokens(module) - count if positions else length
     if not count or room < 1:
         raise InputError(f"the prompt has {count} tokens, but the model takes 1 to {count + room - 1}")
     if room < length:
