@@ -36,7 +36,7 @@ ELEMENTWISE_LOSS_CLASSES = (
 MATRIX_USES = functions_named(
     "__getitem__ gather diag diagonal trace triu tril fill_diagonal_ min max amin amax argmin argmax topk "
     "sort argsort any all logsumexp softmax log_softmax cumsum cross_entropy matmul __matmul__ __rmatmul__ "
-    "mm bmm einsum linear conv1d conv2d sin cos"
+    "mm bmm addmm addmm_ einsum linear conv1d conv2d sin cos"
 )
 NEW_AXES = functions_named("__getitem__ unsqueeze")
 READS = functions_named("item tolist numpy __float__ __int__ __array__")
@@ -120,6 +120,7 @@ class BroadcastTrace(TorchFunctionMode):
             others = [operand for operand in operands if operand not in self.crossing_of]
             crossing.is_meant |= any(other.shape == crossed.shape for other in others)
             if func in MATRIX_USES and not (len(operands) == 2 and func in (torch.min, torch.max)):
+                crossing.is_meant |= result is crossed  # The call has worked in place.
                 return
         if is_plain(result):
             self.crossing_of[result] = crossing

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ GPU_TOLERANCE = (
 )
 MARGIN = 10  # A reduction is ruled out by another whose error is this many times smaller.
 MAX_FACTORS = 3  # A count may combine a mask, an ignored label and class weights.
+OTHER_SEEDS = (1, 2)  # A loss that no reduction fits must be the same with these seeds.
 KEPT_FRACTION = 1 / 8  # A changed sample keeps this fraction of its labels or of its mask.
 
 
@@ -51,10 +52,12 @@ class Cut:
     """The loss of a batch that was joined from two parts.
 
     Args:
+        columns: The samples of the second part.
         is_realistic: False if a part has an ignored label that the user's data may never contain.
     """
 
     parts: tuple[Part, Part]
+    columns: Columns
     loss: float
     is_realistic: bool
 
@@ -76,8 +79,11 @@ class CutCheck:
         self.factors = {
             factor: flag for factor, flag in self.trace.factors.items() if self.is_constant(factor)
         }
-        repeated_loss = self.losses_of(rows.batch_of(self.first), seed=1)["loss"]
-        if abs(repeated_loss - self.losses["loss"]) > ROUNDING * abs(repeated_loss):
+        self.require_same_loss(rows.batch_of(self.first), self.losses["loss"], seed=1)
+
+    def require_same_loss(self, batch: Any, loss: float, seed: int) -> None:
+        """Raise Inconclusive unless the model gives this `loss` for the batch with another seed too."""
+        if abs(self.losses_of(batch, seed=seed)["loss"] - loss) > ROUNDING * abs(loss):
             raise Inconclusive
 
     def losses_of(
@@ -94,13 +100,18 @@ class CutCheck:
         """Return the reductions that give the loss of joined batches from their parts', the simplest first.
 
         The list is empty if there is none, as for a loss that compares the samples with each other. Raise
-        Inconclusive if the model gives no finite loss for any joined batch.
+        Inconclusive if the model gives no finite loss for any joined batch, or a random one.
         """
         cuts = list(self.cuts())
         if not any(cut.is_realistic for cut in cuts):
             raise Inconclusive
         # A sum of several terms has one count as long as no label is ignored.
-        return self.best_reductions(cuts) or self.best_reductions([cut for cut in cuts if cut.is_realistic])
+        realistic_cuts = [cut for cut in cuts if cut.is_realistic]
+        reductions = self.best_reductions(cuts) or self.best_reductions(realistic_cuts)
+        if not reductions:  # A rare draw, such as that of a dropped label, may have spared the first samples.
+            for seed, cut in product(OTHER_SEEDS, realistic_cuts[:2]):
+                self.require_same_loss(self.rows.batch_of(self.first, cut.columns), cut.loss, seed)
+        return reductions
 
     def best_reductions(self, cuts: list[Cut]) -> list[Reduction]:
         """Return the reductions that predict the losses of `cuts` within rounding, the simplest first."""
@@ -139,9 +150,8 @@ class CutCheck:
                 loss = self.losses_of(self.rows.batch_of(self.first, columns))["loss"]
                 if math.isfinite(loss):
                     second_loss = self.losses_of(self.rows.batch_of(columns))["loss"]
-                    yield Cut(
-                        (first, Part(self.rows.batch_of(columns), size, second_loss)), loss, is_realistic
-                    )
+                    second = Part(self.rows.batch_of(columns), size, second_loss)
+                    yield Cut((first, second), columns, loss, is_realistic)
 
     def second_parts(self) -> Iterator[tuple[Columns, int, bool]]:
         """Yield `(columns, number of samples, is realistic)` for each batch to join to the first samples."""

@@ -14,6 +14,7 @@ from structure.label_trace import CROSS_ENTROPIES, require_valid_targets
 REAL_DRAWS = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal, Tensor.normal_}
 INTEGER_DRAWS = {torch.randint, torch.randint_like}
 LAYERS = {functional.linear, functional.conv1d, functional.conv2d, functional.conv3d}
+AXES_POSITIONS = {torch.flip: 1, Tensor.flip: 1, torch.roll: 2, Tensor.roll: 2}  # This is where `dims` is.
 DETUNING = 1.02
 MAX_DRAWS = 100_000  # A loop that draws until two numbers differ would otherwise never end.
 
@@ -21,10 +22,11 @@ MAX_DRAWS = 100_000  # A loop that draws until two numbers differ would otherwis
 class Noiseless(TorchFunctionMode):
     """A context in which only the loss itself can make a batch's loss differ from that of its parts.
 
-    Random draws give a constant, as the noise of a VAE or a diffusion model does, and batch norms take no
-    statistics. A layer whose weights start at zero gets other weights, since all samples would otherwise have
-    the same loss, and any weighting would seem right. Each layer is also detuned a little, since the loss of
-    a model that fits its data exactly would be nothing but rounding.
+    Random draws give a constant, as the noise of a VAE or a diffusion model does, batch norms take no
+    statistics, and mixup pairs each sample with itself. A layer whose weights start at zero gets other
+    weights, since all samples would otherwise have the same loss, and any weighting would seem right. Each
+    layer is also detuned a little, since the loss of a model that fits its data exactly would be nothing but
+    rounding.
 
     Attributes:
         epsilon: The machine epsilon of the least precise floats that were computed.
@@ -40,7 +42,7 @@ class Noiseless(TorchFunctionMode):
     ) -> Any:
         """Run a torch function, or its substitute."""
         kwargs = kwargs or {}
-        if func is functional.batch_norm and args[1] is None:  # The layer has no running statistics.
+        if (func is functional.batch_norm and kwargs.get("training")) or reorders_samples(func, args, kwargs):
             return args[0].clone()
         if func in LAYERS and len(args) > 1 and type(args[1]) is torch.nn.Parameter and not args[1].any():
             args = (args[0], substitute_weights(args[1]), *args[2:])
@@ -63,6 +65,14 @@ class Noiseless(TorchFunctionMode):
                 self.epsilon, min(torch.finfo(result.dtype).eps, torch.finfo(torch.bfloat16).eps)
             )
         return result
+
+
+def reorders_samples(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call flips or rolls a tensor's first axis, as mixup does to pair the samples."""
+    if func not in AXES_POSITIONS or not args:
+        return False
+    axes = args[AXES_POSITIONS[func] :] or (kwargs.get("dims"),)
+    return axes in ((0,), ((0,),), ([0],))
 
 
 def lowest_draw(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

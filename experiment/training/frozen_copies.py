@@ -48,6 +48,7 @@ class FrozenCopyCheck:
         self.updater = updater
         self.parallelism = parallelism
         self.handles: list[Any] = []
+        self.has_warned = False
         self.names: dict[nn.Module, str] = {}
         self.generator_states: dict[nn.Module, Tensor] = {}
 
@@ -118,9 +119,12 @@ class FrozenCopyCheck:
         }
         is_random = not torch.equal(self.generator_states[module], self.generator_state())
         call = ModuleCall(module, is_frozen, inputs[0].detach(), outputs, is_random)
-        for earlier in calls:
-            if self.handles and earlier.is_frozen != is_frozen and differ_by_chance(earlier, call):
-                self.report([each.module for each in (earlier, call) if each.is_random], trained)
+        for index, earlier in enumerate(calls):
+            if earlier.is_frozen != is_frozen and is_identical(earlier.first_input, call.first_input):
+                del calls[index]  # A dry run alters the outputs, so its calls must pair with each other only.
+                if not self.has_warned and differ_by_chance(earlier, call):
+                    self.report([each.module for each in (earlier, call) if each.is_random], trained)
+                return
         calls.append(call)
 
     def report(self, random_modules: list[nn.Module], trained: nn.Module) -> None:
@@ -134,7 +138,7 @@ class FrozenCopyCheck:
         if any(inner in SWITCHED_TO_TRAINING for module in random_modules for inner in module.modules()):
             raise InputError(f"{problem}. It was built in eval mode, so say which is meant: {fix}")
         log.warning(f"{problem}: {fix}")
-        self.after_step(None)
+        self.has_warned = True
 
 
 def outermost_names(model: nn.Module, modules: set[nn.Module]) -> dict[nn.Module, str]:
@@ -147,8 +151,8 @@ def outermost_names(model: nn.Module, modules: set[nn.Module]) -> dict[nn.Module
 
 
 def differ_by_chance(first: ModuleCall, second: ModuleCall) -> bool:
-    """Return whether two calls had the same input, drew random numbers, and gave different outputs."""
-    if not ((first.is_random or second.is_random) and is_identical(first.first_input, second.first_input)):
+    """Return whether two calls on the same input drew random numbers, and gave different outputs."""
+    if not (first.is_random or second.is_random):
         return False
     if first.module is second.module and not (first.is_random and second.is_random):
         return False  # Only the adapters have dropout, and they may have been trained before.

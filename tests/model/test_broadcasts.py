@@ -38,6 +38,8 @@ PAIRWISE = {
     "nearest": lambda output, y: (output - y).abs().min(1).values.mean(),
     "contrastive": lambda output, y: functional.cross_entropy(-(output - y).square(), torch.arange(8)),
     "frequencies": lambda output, y: (output * torch.arange(8)).mean(),
+    "distances": lambda output, y: (output.square() + y.square()).addmm(output, y[None], alpha=-2).mean(),
+    "no diagonal": lambda output, y: (output - y).fill_diagonal_(0).abs().mean(),
     "spread": lambda output, y: (output - output[:, 0]).abs().mean(),
     "masked": lambda output, y: (output @ output.T * (mask := y.view(8, 1) > -y)).sum() / mask.sum(),
 }

@@ -149,6 +149,23 @@ def test_noise_and_batch_norms_do_not_hide_the_loss(project):
     assert observed.history == declared.history
 
 
+MIXINGS = {
+    "flipped": lambda x: 0.7 * x + 0.3 * x.flip(0),
+    "rolled": lambda x: 0.7 * x + 0.3 * torch.roll(x, 1, dims=0),
+    "batch norm": lambda x: functional.batch_norm(x, torch.zeros(6), torch.ones(6), training=True),
+    "rare draws": lambda x: (
+        x * (torch.empty(len(x), 1, 1).exponential_() + 1).where(torch.arange(len(x)).view(-1, 1, 1) > 1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXINGS)
+def test_mixup_and_rare_noise_are_not_taken_for_a_loss_over_the_whole_batch(project, name):
+    model = Model(lambda x, y, _: entropy(MIXINGS[name](x), y))
+    declared = fit(copy.deepcopy(model), CLASSES, MASK, 3, 2, {"loss_over": "samples"})
+    assert column(fit(model, CLASSES, MASK, 3, 2), "loss") == column(declared, "loss")
+
+
 @pytest.mark.parametrize(("compute_loss", "batch_size"), [(contrastive, 1), (contrastive, 4), (dice, 2)])
 def test_a_loss_over_the_whole_batch_must_be_declared_to_be_cut(project, compute_loss, batch_size):
     model = Model(compute_loss)

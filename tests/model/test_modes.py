@@ -155,3 +155,21 @@ def test_declared_modes_and_other_comparisons_train(project, arguments, modes, i
     )
     assert (column(result, "loss") == [0]) == is_equal
     assert ("turns it off" in log()) == is_told
+
+
+def test_a_frozen_copy_is_compared_once_and_not_with_a_dry_run(project):
+    add_parts(COMPARING)
+    add_parts("""
+        class Drawing(Comparing):
+            def __init__(self):
+                super().__init__(dropout=0)
+                self.policy[0].register_forward_pre_hook(self.draw)
+
+            def draw(self, layer, inputs):
+                torch.rand(())  # LayerDrop draws even if it drops nothing.
+    """)
+    settings = ["train.steps=1", "train.accumulate=2", "train.data_loader.batch_size=2"]
+    settings.append("train.data_loader.shuffle=false")
+    assert column(train("structure.builder.model=Drawing", *settings), "loss") == [0]
+    result = train("structure.builder.model={class: Comparing, from_hub: false}", *settings)
+    assert log(result.folder).count("turns it off") == 1
