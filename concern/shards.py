@@ -81,20 +81,20 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
     shard = dtensor.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
     if isinstance(saved, UnreadTensor):
         return saved.read_into(shard)
-    local_shard(shard).copy_(local_part(saved, shard))
+    local_shard(shard).copy_(saved.detach()[local_slices(shard)])
     return shard
 
 
-def local_part(full: Tensor, sharded: Any) -> Tensor:
-    """Return the view of a full tensor that corresponds to this rank's shard of the DTensor `sharded`."""
-    part, mesh = full.detach(), sharded.device_mesh
+def local_slices(sharded: Any) -> tuple[slice, ...]:
+    """Return the index that selects, from a full tensor, this rank's shard of the DTensor `sharded`."""
+    ranges = list(map(range, sharded.shape))
+    mesh = sharded.device_mesh
     for axis, placement in enumerate(sharded.placements):
         if placement.is_shard():  # As with torch.chunk, the last ranks may get fewer rows, or none.
-            dim = placement.dim
-            length = part.shape[dim]
-            start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
-            part = part.narrow(dim, min(start, length), local_shard(sharded).shape[dim])
-    return part
+            size = math.ceil(len(ranges[placement.dim]) / mesh.size(axis))
+            start = size * mesh.get_local_rank(axis)
+            ranges[placement.dim] = ranges[placement.dim][start : start + size]
+    return tuple(slice(indices.start, indices.stop) for indices in ranges)
 
 
 def place_state_like(parameter: Any, saved: Any) -> Any:

@@ -99,15 +99,15 @@ class Group:
         dist.all_gather_object(values, prepare_for_sending(value), self.channel)
         return values
 
-    def all_gather_numbers(self, numbers: list[int]) -> list[list[int]]:
+    def all_gather_numbers(self, numbers: list[T], dtype: torch.dtype = torch.int64) -> list[list[T]]:
         """Return every process's `numbers`, in the order of the ranks, in all processes.
 
         This takes one collective, whereas `all_gather` takes two. The lists must all have the same length.
         """
         if self.size == 1:
             return [numbers]
-        rows = [torch.empty(len(numbers), dtype=torch.int64) for _ in range(self.size)]
-        dist.all_gather(rows, torch.tensor(numbers), self.channel)
+        rows = [torch.empty(len(numbers), dtype=dtype) for _ in range(self.size)]
+        dist.all_gather(rows, torch.tensor(numbers, dtype=dtype), self.channel)
         return [row.tolist() for row in rows]
 
     def first_not_none(self, value: T | None) -> T | None:

@@ -13,7 +13,7 @@ from concern.seeding import CPU
 from concern.tensors import to_device
 from data.loading.feeds import Batch
 from experiment.run.metrics import ROW_KEYS, metric_name
-from structure.batch_counts import Sum
+from structure.batch_counts import Count, Sum
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -26,8 +26,10 @@ def count_of(batch: Batch, count: LossCount | Sum | None) -> float:
     Batches are weighted by this number. It is what `count` returns for the batch, or the number of samples if
     `count` is no function or its result is None.
     """
-    # Counting on the CPU avoids a GPU sync.
-    items = count(to_device(batch.content, CPU)) if callable(count) and batch.samples else None
+    if not (callable(count) and batch.samples):
+        return len(batch.samples)
+    # Counting on the CPU avoids a GPU sync. A Count also works on a batch that is on the device already.
+    items = count(batch.content if isinstance(count, Count) else to_device(batch.content, CPU))
     if items is None:
         return len(batch.samples)
     with suppress(TypeError, ValueError, RuntimeError):

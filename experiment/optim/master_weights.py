@@ -149,6 +149,30 @@ def parameter_replaced(optimizer: Optimizer, group: list[Any], index: int, maste
         master.grad = None
 
 
+class GradientSums:
+    """Float32 sums of the half-precision gradients of a step's batches.
+
+    In half precision, a batch's gradient is rounded away once the sum is a few hundred times as large.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(filter(is_half, parameters))
+        self.sums: dict[Tensor, Tensor] = {}
+
+    def take(self) -> None:
+        """Move each parameter's gradient into its sum."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                gradient, parameter.grad = parameter.grad.float(), None
+                self.sums[parameter] = gradient + self.sums[parameter] if parameter in self.sums else gradient
+
+    def give_back(self) -> None:
+        """Make each sum its parameter's gradient, to which the step's last backward pass then adds."""
+        while self.sums:
+            parameter, total = self.sums.popitem()
+            parameter.grad = total.to(parameter.dtype)
+
+
 def widen_gradients(parameters: Iterable[Any]) -> None:
     """Convert half-precision gradients to float32, in which a GradScaler can unscale them without loss."""
     for parameter in parameters:

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from concern.errors import InputError
-from concern.shards import local_part, local_shard
 from concern.tensors import map_tensors, tensors_in
-from experiment.checkpoints.frozen import INTEGER_OF_SIZE
 from experiment.distributed.group import Group
 from experiment.model.parameters import users_name
 from experiment.sharding.gradients import GradientHooks
 from experiment.sharding.order import BlockOrderCheck, ShardServer
-from experiment.sharding.units import ShardedParameter, fsdp_modules_in, sharded_parameters_of
+from experiment.sharding.units import fsdp_modules_in, sharded_parameters_of
+from experiment.sharding.writes import WriteCheck
 from structure.joined import users_module
 
 T = TypeVar("T")
@@ -60,7 +59,8 @@ class ShardedCalls:
             module: users_name(model, name) or "the model" for name, module in model.named_modules()
         }
         self.running_blocks: list[int] = []  # The indices of the blocks that this process is inside.
-        self.writes: list[tuple[ShardedParameter, Tensor]] = []  # A flag says whether each was changed.
+        self.block_checks = [WriteCheck(parameters) for parameters in self.block_parameters]
+        self.root_check = WriteCheck(self.root_parameters)
         self.is_in_root = False
         self.is_running_alone = False
         self.order_check = BlockOrderCheck([self.names[block] for block in self.blocks], group)
@@ -109,8 +109,9 @@ class ShardedCalls:
             """Call `work` with gradient hooks on the root's parameters, and check that it changed none."""
             self.gradient_hooks.attach(self.root_parameters)
             result = work()
-            self.compare_with_shards(self.root_parameters)
-            self.require_unchanged()
+            self.root_check.compare()
+            if self.order_check.checked_passes_left:
+                self.require_unchanged()
             return clone_views(result)
 
         result = self.call_root(checked_work)
@@ -135,6 +136,7 @@ class ShardedCalls:
         This is for validation and plots. Every rank must call it, since each supplies its shards to the
         others until all have finished.
         """
+        self.require_unchanged()
         self.is_running_alone = True
         try:
             with torch.no_grad():
@@ -205,7 +207,7 @@ class ShardedCalls:
         """
         torch.clear_autocast_cache()  # The cache would keep a full copy of each block's weights.
         if not self.is_running_alone:
-            self.compare_with_shards(self.block_parameters[index])
+            self.block_checks[index].compare()
             self.gradient_hooks.attach(self.block_parameters[index])
         output = clone_views(output)
         if differentiable := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
@@ -227,25 +229,14 @@ class ShardedCalls:
             )
         self.order_check.before_backward_of(index)
 
-    def compare_with_shards(self, parameters: list[ShardedParameter]) -> None:
-        """Record, on the device, whether the forward pass has written into these gathered parameters."""
-        for parameter in parameters:
-            current = local_part(parameter.gathered, parameter.shard)
-            stored = local_shard(parameter.shard).detach().to(current)
-            # Comparing bits makes NaN equal NaN.
-            dtype = INTEGER_OF_SIZE.get(current.itemsize, torch.int32)
-            self.writes.append((parameter, current.view(dtype).ne(stored.view(dtype)).any()))
-
     def require_unchanged(self) -> None:
-        """Raise InputError if the forward pass has written into a gathered parameter.
+        """Raise InputError if a forward pass has written into a gathered parameter.
 
-        The write would be lost when FSDP frees the gathered weight. All the comparisons of a pass are read
-        together, so that the pass waits for the device only once.
+        The write is lost when FSDP frees the gathered weight. Asking waits for the device, so after a run's
+        first passes that is done only before the weights are scored or saved.
         """
-        writes, self.writes = self.writes, []
-        flags = torch.stack([flag for _, flag in writes]).tolist() if writes else []
-        for (parameter, _), is_changed in zip(writes, flags, strict=True):
-            if is_changed:
+        for check in (*self.block_checks, self.root_check):
+            if parameter := check.written_parameter():
                 raise InputError(
                     f"`{parameter.name}` of `{self.names[parameter.module]}` is changed during the forward "
                     "pass, which sharding would undo; make it a buffer, or train without `sharding`"

@@ -176,6 +176,7 @@ class ShardedParallelism(Replicas):
 
         A component whose state holds DTensors has one state for all processes, under `sharded_components`.
         """
+        self.calls.require_unchanged()
         components = per_process["components"]
         sharded_states = {name: state for name, state in components.items() if has_shards(state)}
         plain_states = {name: state for name, state in components.items() if name not in sharded_states}

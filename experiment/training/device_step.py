@@ -22,7 +22,7 @@ from experiment.model.forward import autocast, read_loss
 from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
 from experiment.optim.kernels import float32_rates, step_if_finite
-from experiment.optim.master_weights import widen_gradients
+from experiment.optim.master_weights import GradientSums, is_half, widen_gradients
 from experiment.training.settings import TrainSettings
 
 
@@ -40,7 +40,7 @@ class Passes(NamedTuple):
 
     values: list[dict[str, Any]]  # for each batch, the values to log
     losses: list[Tensor]  # for each batch; 0 for a batch whose weight is 0
-    buffers: SavedBuffers | None  # from before the passes; None if no update is ever skipped
+    buffers: SavedBuffers | None  # from before the passes; None if there is nothing to restore
 
 
 class Gradients(NamedTuple):
@@ -93,6 +93,7 @@ class DeviceStep:
         self.autocast = autocast(device, precision)
         self.scaler = make_scaler(model, settings, precision, device)
         self.backup = BufferBackup(model)
+        self.has_half_weights = any(map(is_half, model.parameters()))
         self.rates = float32_rates if device.type == "cuda" else nullcontext
         self.parallelism = parallelism
         self.timer = timer
@@ -139,7 +140,12 @@ class DeviceStep:
         for parameter in parameters:
             parameter.grad = None
         values, losses = [], []
+        sums = GradientSums(parameters) if self.has_half_weights and len(batches) > 2 else None
         for batch, weight in zip(batches, weights, strict=True):
+            if sums:
+                sums.take()
+                if len(values) + 1 == len(batches):
+                    sums.give_back()
             loss, batch_values = self.parallelism.call_model(self.forward, compute_loss, batch)
             has_weight = torch.is_tensor(weight) or weight != 0
             values.append(batch_values)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -51,8 +51,18 @@ class StepMetrics:
     Reading a value from a GPU forces a sync. So on a GPU the updates are queued, and read together later.
     """
 
-    def __init__(self, non_finite_limit: int | None, device: torch.device, group: Group) -> None:
-        """Start with no values. The run fails after `non_finite_limit` non-finite updates in a row."""
+    def __init__(
+        self,
+        non_finite_limit: int | None,
+        device: torch.device,
+        group: Group,
+        after_skip: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Start with no values. The run fails after `non_finite_limit` non-finite updates in a row.
+
+        `after_skip` is called when a skipped update has been reported.
+        """
+        self.after_skip = after_skip
         self.non_finite_limit = non_finite_limit
         self.reads_at_once = device.type == "cpu"
         self.group = group
@@ -128,6 +138,7 @@ class StepMetrics:
             cause = describe_cause("gradient", batches)
         if self.group.is_main:
             log.warning(f"step {update.step}: update skipped: {cause}")
+        self.after_skip()
         self.skipped += 1
         streak = self.streaks[update.optimizer] = self.streaks.get(update.optimizer, 0) + 1
         if self.non_finite_limit and streak >= self.non_finite_limit:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from concern.meters import PhaseTimer
@@ -52,7 +53,7 @@ class Updater:
         batches are weighted by their samples.
         """
         counts = [count_of(batch, count) for batch in self.batches]
-        total = sum(self.metrics.group.all_gather(sum(counts)))
+        total = sum(row[0] for row in self.metrics.group.all_gather_numbers([sum(counts)], torch.float64))
         return [items / total for items in counts] if total else self.weights
 
     def update(

@@ -178,7 +178,9 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
         model, settings, experiment.precision, device, setup.parallelism, setup.timer, after_backward
     )
     step, average = with_cuda_graphs(setup, device_step, WeightAverage(model, settings.ema))
-    metrics = StepMetrics(settings.non_finite_limit, device, setup.group)
+    metrics = StepMetrics(
+        settings.non_finite_limit, device, setup.group, device_step.backup.require_finite_constants
+    )
     inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
     return Updater(step, metrics, inputs, setup.timer), average
 

@@ -79,6 +79,7 @@ RISING_RUNS = {
     "rising_sharded": [*RISING, f"{MODEL}={{class: Rising, dtype: float16}}"],
     "rising_copies": [*RISING, f"{MODEL}={{class: Rising, dtype: bfloat16}}", "train.sharding=null"],
     "rising_bf16": [*RISING, f"{MODEL}={{class: Rising, dtype: bfloat16}}"],
+    "rising_summed": [*RISING, f"{MODEL}={{class: Rising, dtype: bfloat16}}", "train.accumulate=3"],
 }
 MOVES = {"2_3": "kept_1", "2_1": "kept_1", "2_copies": "kept_1", "1_2": "awkward_1"}
 

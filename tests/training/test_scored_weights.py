@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import labrig
+from concern.errors import RunError
 from concern.meters import PhaseTimer
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism
@@ -246,3 +247,45 @@ def test_a_skipped_update_leaves_every_buffer_as_it_was(fused):
     spoilt = buffers_after([torch.nan, 1.0, 2.0, 3.0, torch.nan, 4.0, torch.nan, 5.0])
     assert same(spoilt, buffers_after([1.0, 2.0, 3.0, 4.0, 5.0]))
     assert spoilt["late"].tolist() == [9, 9]
+
+
+class Queueing(nn.Linear):
+    """Its large buffers are a mask, a queue, and a queue that is first used for a negative input."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.norm = nn.BatchNorm1d(2)
+        for name in ("mask", "queue", "late"):
+            self.register_buffer(name, torch.zeros(1 << 17, 2))
+
+    def forward(self, x):
+        self.queue[0] += x[0]
+        if x[0, 0] < 0:
+            self.late[0] = x[0]
+        return super().forward(self.norm(x)).sum()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_only_the_large_buffers_that_the_first_update_changes_are_copied(fused):
+    model = Queueing()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    settings, device = TrainSettings(data_loader=None), torch.device("cpu")
+    step = DeviceStep(model, settings, "fp32", device, Parallelism(Group()), PhaseTimer())
+    for value in (torch.nan, 1.0, torch.nan, 2.0):
+        step(optimizer, model, [torch.full((2, 2), value)], [1])
+    assert model.queue[0].tolist() == [3, 3]
+    assert model.norm.running_mean.tolist() == pytest.approx([0.29, 0.29])
+    assert [len(values) for values in step.backup.save().other_values] == [model.queue.numel()]
+    step.backup.require_finite_constants()
+    step(optimizer, model, [torch.tensor([[-1, torch.nan]] * 2)], [1])
+    with pytest.raises(RunError, match="NaN or infinity in the buffer `late`"):
+        step.backup.require_finite_constants()
+
+
+def test_half_precision_gradients_are_accumulated_in_single_precision():
+    model = nn.Linear(1, 1, dtype=torch.bfloat16)
+    settings, device = TrainSettings(data_loader=None), torch.device("cpu")
+    step = DeviceStep(model, settings, "fp32", device, Parallelism(Group()), PhaseTimer())
+    batches = [torch.tensor([value], dtype=torch.bfloat16) for value in (256, *[1] * 8, 0)]
+    step(torch.optim.SGD(model.parameters()), model, batches, [1] * 10)
+    assert (model.weight.grad.item(), model.bias.grad.item()) == (264, 10)
