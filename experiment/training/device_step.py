@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from concern.errors import InputError
 from concern.meters import PhaseTimer
 from experiment.distributed.parallelism import Parallelism
-from experiment.model.buffer_backup import BufferBackup, SavedBuffers
 from experiment.model.forward import autocast, read_loss
 from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
 from experiment.optim.kernels import float32_rates, step_if_finite
 from experiment.optim.master_weights import GradientSums, is_half, widen_gradients
+from experiment.training.buffer_backup import BufferBackup, SavedBuffers
 from experiment.training.settings import TrainSettings
 
 
@@ -139,7 +139,8 @@ class DeviceStep:
         buffers = self.backup.save() if self.skips_non_finite else None
         for parameter in parameters:
             parameter.grad = None
-        values, losses = [], []
+        values: list[dict[str, Any]] = []
+        losses = []
         sums = GradientSums(parameters) if self.has_half_weights and len(batches) > 2 else None
         for batch, weight in zip(batches, weights, strict=True):
             if sums:

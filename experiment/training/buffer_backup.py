@@ -48,10 +48,10 @@ class BufferSet:
         return [torch.cat(list(group.values())) for group in self.groups]
 
     def write_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
-        """If `condition` is true, write what `copy` returned into the buffers, through their views."""
+        """Write what `copy` returned into the buffers if `condition`, which is True or a tensor, holds."""
         for group, values in zip(self.groups, copies, strict=True):
             views = list(group.values())
-            chosen = values if condition is True else values.where(condition, torch.cat(views))
+            chosen = values.where(condition, torch.cat(views)) if isinstance(condition, Tensor) else values
             torch.split_with_sizes_copy(chosen, list(map(Tensor.numel, views)), out=views)
 
     def restore_each_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
