@@ -20,6 +20,7 @@ from data.loading.stream_cuts import keep_cuts_apart
 from data.splitting import split_objections
 from experiment.distributed.devices import validate_device_name
 from experiment.evaluation.settings import ValidationSettings
+from experiment.run.home import run_of_config_file
 from experiment.task import Task
 from experiment.task_table import check_task_name
 from experiment.training.hooks import Hook, hook_mistakes, leftover_callbacks
@@ -193,13 +194,16 @@ def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
 def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
     """Yield an objection for each hook method that has a wrong name or a wrong signature.
 
-    A method that is named like a Lightning or transformers callback gets only a warning.
+    A leftover method of a Lightning or transformers callback gets only a warning if the hook may call it, or
+    in a run's config.yaml, so that the run still opens.
     """
     for hook in arguments.get("hooks", ()):
         for problem, fix in hook_mistakes(hook.component):
             yield Objection(hook, problem, fix)
-        for problem, fix in leftover_callbacks(hook.component):
-            yield Objection(hook, problem, fix, is_warning=True)
+        for problem, fix, is_sure in leftover_callbacks(hook.component):
+            file = hook.origin.source.path
+            is_stored = bool(file and run_of_config_file(file))
+            yield Objection(hook, problem, fix, is_warning=is_stored or not is_sure)
 
 
 def training_objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -1,4 +1,4 @@
-"""Finding the keys that a pretrained model, tokenizer or configuration has accepted and ignored.
+"""Finding the keys that a pretrained model, tokenizer or configuration, or a DB-style class, has ignored.
 
 `from_pretrained` takes any keyword, so the check of an experiment file cannot find a misspelt one. But a
 library cannot use a keyword that its code never mentions.
@@ -14,7 +14,7 @@ from typing import Any
 
 from concern.config.mistakes import ConfigError, Mistake
 from concern.config.plan import Call
-from concern.config.signature import signature_of
+from concern.config.signature import is_configurable, signature_of
 from concern.config.wider_types import is_from_library, is_listed
 from concern.errors import nearest
 from experiment.run.home import run_of_config_file
@@ -31,7 +31,8 @@ def refuse_ignored_keys(built: Mapping[Call, Any], unchecked: Collection[str]) -
     """
     mistakes = []
     for call, instance in built.items():
-        if not (is_from_library(call.component) and is_pretrained(instance)):
+        is_db_style = is_configurable(call.component)
+        if not (is_db_style or (is_from_library(call.component) and is_pretrained(instance))):
             continue
         parameters = signature_of(call.component).parameters
         keys = [
@@ -42,12 +43,13 @@ def refuse_ignored_keys(built: Mapping[Call, Any], unchecked: Collection[str]) -
         parts = [instance, *filter(is_pretrained, vars(instance).values())]
         for key in unmentioned(keys, source_files(call, parts)):
             origin = call.nodes[key].origin
-            match = nearest(key, set(known_keys(call, parts)) - call.arguments.keys())
+            candidates = parameters if is_db_style else known_keys(call, parts)
+            match = nearest(key, set(candidates) - call.arguments.keys())
             fix = f"did you mean `{match}`? If not, list `{key}` under `unchecked`" if match else "remove it"
             mistake = Mistake(origin, (*call.path, key), f"{call.name} makes no use of `{key}`", fix)
             if match and not (origin.source.path and run_of_config_file(origin.source.path)):
                 mistakes.append(mistake)
-            else:
+            elif not is_db_style:  # The check has warned of a DB-style class's key already.
                 log.warning(str(mistake))
     if mistakes:
         raise ConfigError(mistakes)

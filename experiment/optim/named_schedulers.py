@@ -136,7 +136,7 @@ def build_named_scheduler(
     interval = declared_interval if declared_interval in ("step", "epoch") else default_interval(factory)
     factory = with_length(factory, steps if interval == "step" else epochs)
     replay = SchedulerReplay(factory, configured, optimizer.defaults)
-    warn_of_swapped_groups(factory, [options["lr"] for options in configured])
+    refuse_swapped_groups(factory, [options["lr"] for options in configured])
     require_rate_for_each_group(factory, [options["lr"] for options in configured])
     if is_stepped_with_scores(replay, declared_interval):
         if declared_interval is None:
@@ -187,10 +187,10 @@ def require_rate_for_each_group(factory: Factory, group_rates: list[float]) -> N
         )
 
 
-def warn_of_swapped_groups(factory: Factory, group_rates: list[float]) -> None:
-    """Warn if a scheduler's list of per-group rates, such as `max_lr`, seems to be in the wrong order.
+def refuse_swapped_groups(factory: Factory, group_rates: list[float]) -> None:
+    """Raise OptimizerError if a scheduler's list of rates, such as `max_lr`, contradicts the groups' rates.
 
-    It seems so if the list gives one group a higher rate than another, although `group_rates` (the
+    It does if the list gives one group a higher rate than another, although `group_rates` (the
     optimizer's own rates) gives it a lower one. An example is `max_lr: [0.1, 0.01]` for groups with the rates
     0.001 and 0.01.
     """
@@ -201,8 +201,8 @@ def warn_of_swapped_groups(factory: Factory, group_rates: list[float]) -> None:
                 continue
             pairs = combinations(zip(listed_rates, group_rates, strict=False), 2)
             if any((first[0] - second[0]) * (first[1] - second[1]) < 0 for first, second in pairs):
-                log.warning(
+                raise OptimizerError(
                     f"{inner_factory.func.__name__}'s `{key}` of {list(listed_rates)} goes to groups with "
                     f"the rates {group_rates}; list the parameters in no group first, and then the "
-                    "`parameter_groups`"
+                    "`parameter_groups`. If the list is right, give those groups the same rates"
                 )

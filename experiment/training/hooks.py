@@ -101,10 +101,11 @@ def hook_mistakes(hook: Any) -> Iterator[tuple[str, str]]:
                 )
 
 
-def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
-    """Yield `(problem, fix)` for each method of a hook class that is named like another library's callback.
+def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str, bool]]:
+    """Yield `(problem, fix, is_sure)` for each method of a hook class that is named like another library's.
 
     Lightning and transformers call methods such as `on_train_epoch_end`, and labrig's loop does not.
+    The mistake is sure if the method is one of their events, and the class lacks labrig's method for it.
     """
     for name, method in inspect.getmembers(hook, inspect.isfunction):
         # Those libraries' base classes have an empty method for every event.
@@ -113,7 +114,8 @@ def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
             point = CALLBACK_METHODS.get(name)
             destination = f"`{point}`" if point else f"one of {', '.join(POINTS)}"
             fix = f"move its code to {destination}, or rename it if the hook calls it itself"
-            yield f"the loop never calls {hook.__name__}.{name}", fix
+            is_sure = name.startswith("on_") and point is not None and not hasattr(hook, point)
+            yield f"the loop never calls {hook.__name__}.{name}", fix, is_sure
 
 
 class Trace:

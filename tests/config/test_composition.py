@@ -216,12 +216,14 @@ def test_a_configurable_gets_its_states_and_the_flags(project):
             def after_step(self, trainer): pass
     """)
     config = ExperimentConfig(
-        variant("hooks: [{class: Old, inner: {class: Parent, depth: 5}, dept: 1}]"), flags={"lr": 0.1}
+        variant("hooks: [{class: Old, inner: {class: Parent, depth: 5}, colour: 1}]"), flags={"lr": 0.1}
     )
     hook = config.build().hooks[0]
     assert (hook.depth, hook.late, hook.cmd, hook.dump()["inner"]["depth"]) == (2, "d", {"lr": 0.1}, 5)
-    assert "Old has no State `dept`" in str(config.document.warnings[0])
+    assert "Old has no State `colour`" in str(config.document.warnings[0])
     assert ExperimentConfig(write("again.yaml", config.yaml())).build().hooks[0].cmd == {"lr": 0.1}
+    with pytest.raises(labrig.InputError, match=r"(?s)Old makes no use of `dept`.*did you mean `depth`"):
+        ExperimentConfig(variant("hooks: [{class: Old, dept: 1}]")).build()
 
 
 def test_a_change_to_an_unused_definition_is_not_silent(project):

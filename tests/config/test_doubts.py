@@ -2,8 +2,9 @@
 
 import pytest
 
+from concern.errors import InputError
 from experiment.config import ExperimentConfig
-from tests.support import log, train, variant
+from tests.support import train, variant
 
 SAMPLER = "train: {data_loader: {batch_sampler: {class: LengthBatches, max_tokens: 64}}}"
 
@@ -22,8 +23,8 @@ def test_the_check_warns(project, override, warning):
     assert [one.problem for one in warnings] == ([warning] if warning else [])
 
 
-@pytest.mark.parametrize(("rates", "swapped"), [("[0.01, 0.1]", True), ("[0.1, 0.01]", False)])
-def test_a_schedulers_rates_that_go_against_the_groups_own_get_a_warning(project, rates, swapped):
+def test_a_schedulers_rates_that_go_against_the_groups_own_are_refused(project):
     groups = "train.scheduler.parameter_groups={first: {lr: 0.01}}"
-    result = train(groups, f"train.scheduler.learning_rate={{class: OneCycleLR, max_lr: {rates}}}")
-    assert ("list the parameters in no group first" in log(result.folder)) == swapped
+    with pytest.raises(InputError, match="list the parameters in no group first"):
+        train(groups, "train.scheduler.learning_rate={class: OneCycleLR, max_lr: [0.01, 0.1]}")
+    train(groups, "train.scheduler.learning_rate={class: OneCycleLR, max_lr: [0.1, 0.01]}")

@@ -56,15 +56,21 @@ def test_a_missing_python_file_is_shown_where_it_was_looked_for(project):
     assert "did you mean `parts.py`" in only_mistake("points.yaml", "structure.builder.model=prats.py:Net")
 
 
-def test_a_callbacks_leftover_methods_get_a_warning(project):
+def test_a_callbacks_leftover_methods_are_refused_if_nothing_takes_their_place(project):
     add_parts("""
         class Ported:
             def after_step(self, trainer): self.count_step()
             def count_step(self): pass
             def on_train_epoch_end(self, trainer, module): pass
             def on_exception(self, trainer, module, error): pass
+        class ForBoth(Ported):
+            def after_epoch(self, trainer): pass
     """)
-    without_twin, with_twin = ExperimentConfig(variant("hooks: [Ported]")).document.warnings
-    assert "Ported.on_exception" in without_twin.problem
-    assert with_twin.problem == "the loop never calls Ported.on_train_epoch_end"
+    assert "never calls Ported.on_train_epoch_end" in only_mistake(variant("hooks: [Ported]"))
+    write("old/run.json", '{"status": "finished"}')
+    stored = write("old/config.yaml", "import: [../points.yaml]\nhooks: [Ported]")
+    assert len(ExperimentConfig(stored).document.warnings) == 2
+    without_twin, with_twin = ExperimentConfig(variant("hooks: [ForBoth]")).document.warnings
+    assert "ForBoth.on_exception" in without_twin.problem
+    assert with_twin.problem == "the loop never calls ForBoth.on_train_epoch_end"
     assert with_twin.fix == "move its code to `after_epoch`, or rename it if the hook calls it itself"
