@@ -6,6 +6,7 @@ printed character has the shape that the image shows.
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 # Each bidirectional class that matters here gets one letter, so that regular expressions can search for it:
 # `a` is an Arabic letter, `r` another right-to-left one, `l` a left-to-right one, `n` an Arabic digit, and
@@ -40,6 +41,30 @@ def runs_right_to_left(spoken: str) -> bool:
     """
     letters = re.sub("[^arl]", "", kinds_of(spoken))
     return bool(letters) and (letters[0] != "l" or 2 * letters.count("l") <= len(letters))
+
+
+def is_mostly_right_to_left(texts: Sequence[str], default: bool = False) -> bool:
+    """Return whether at least half of the texts' letters run from the right, or `default` without any."""
+    letters = re.sub("[^arl]", "", kinds_of("".join(texts)))
+    return 2 * letters.count("l") <= len(letters) if letters else default
+
+
+def word_order(words: Sequence[str], from_the_right: bool) -> list[int]:
+    """Return the indices that put a line's words in spoken order if they are as printed, and the reverse.
+
+    `from_the_right` is the line's direction. Neighbouring words of the other direction keep their own order,
+    and so does a number after a left-to-right word, as in "Nova 15".
+    """
+
+    def kind_of(word: str) -> str:
+        if any(map(str.isalpha, word)):
+            return "r" if is_mostly_right_to_left([word]) else "l"
+        return "d" if any(map(str.isdigit, word)) else " "
+
+    order = list(range(len(words)))
+    for stretch in re.finditer("l[^r]*[ld]" if from_the_right else "r[^l]*r", "".join(map(kind_of, words))):
+        order[stretch.start() : stretch.end()] = reversed(range(*stretch.span()))
+    return order[::-1] if from_the_right else order
 
 
 def printed_order(spoken: str) -> str:

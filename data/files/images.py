@@ -36,7 +36,8 @@ TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
 # JPEG is not among these, since its further frames are previews or depth maps.
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 DARK_LEVEL = 64  # 14-bit values in a 16-bit file stay below this grey level once converted to 8 bits.
-MAX_DPI_RATIO = 1.2  # Pixels count as square up to this ratio between the two resolutions.
+# Pixels count as square up to the first ratio between the resolutions. Above the second, a tag is damaged.
+SQUARE_DPI_RATIO, MAX_DPI_RATIO = 1.2, 5
 QUARTER_TURN_TAGS = (5, 6, 7, 8)  # These values of the orientation tag swap the width and the height.
 # A complete file of each of these formats has this end marker within its last END_BYTES bytes.
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
@@ -156,19 +157,20 @@ def warn_if_animated(image: Image.Image, name: object) -> None:
         log.warning(f"only the first frame of {name} is read; save each as a file, or all as a TIFF")
 
 
-def warn_if_stretched(image: Image.Image, name: object) -> bool:
-    """Warn if the image's pixels are not square, as in a fax of 204 × 98 dpi. Return whether it warned."""
+def pixel_aspect(image: Image.Image, orientation: Orientation) -> float:
+    """Return a pixel's height over its width in the current frame: about 2 for a fax of 204 × 98 dpi.
+
+    An edited copy of a Pillow image, which has no format, may have been resized and counts as square.
+    """
     try:
         x_dpi, y_dpi = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
     except (TypeError, ValueError):  # A damaged tag does not spoil the pixels.
-        return False
-    is_stretched = 0 < MAX_DPI_RATIO * min(x_dpi, y_dpi) < max(x_dpi, y_dpi)
-    if is_stretched:
-        log.warning(
-            f"{name} has pixels that are not square ({x_dpi:.0f} × {y_dpi:.0f} dpi), so it is read "
-            "distorted; resize it to one resolution"
-        )
-    return is_stretched
+        return 1
+    low, high = sorted((x_dpi, y_dpi))
+    if not (image.format and SQUARE_DPI_RATIO * low < high <= MAX_DPI_RATIO * low):
+        return 1
+    is_turned = orientation == "upright" and orientation_tag(image) in QUARTER_TURN_TAGS
+    return y_dpi / x_dpi if is_turned else x_dpi / y_dpi
 
 
 def log_rotated_images(source: Path, rotated_count: int, orientation: Orientation) -> None:

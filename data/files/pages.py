@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,11 +22,11 @@ from data.files.images import (
     TOO_LARGE,
     Orientation,
     is_too_large,
+    pixel_aspect,
     read_header,
     read_image,
     reporting_image_errors,
     warn_if_animated,
-    warn_if_stretched,
 )
 
 DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
@@ -42,6 +43,7 @@ class Page:
     number: int | None  # Pages count from 1. A file that is one image has no number.
     read: Callable[[], np.ndarray]  # This returns 8-bit BGR pixels, or raises an InputError.
     dpi: float | None = None  # A PDF's page is rendered at this resolution.
+    pixel_aspect: float = 1  # This is a pixel's height over its width.
 
     def __str__(self) -> str:
         return f"page {self.number} of {self.path}" if self.number else str(self.path)
@@ -50,6 +52,14 @@ class Page:
     def stem(self) -> str:
         """The name for the page's result files: the file's stem, with `_p2` added for its second page."""
         return f"{self.path.stem}_p{self.number}" if self.number else self.path.stem
+
+
+class Frame(NamedTuple):
+    """A frame of an image file that is a page."""
+
+    index_in_file: int
+    offset: int | None  # This is its position in a TIFF, or None if it cannot be found there.
+    pixel_aspect: float
 
 
 def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFAULT_DPI) -> list[Page]:
@@ -63,31 +73,30 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
         numbers = range(1, page_count + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
     with reporting_image_errors(path), Image.open(path) as image:
-        frames = frames_of(image, path)
+        frames = frames_of(image, path, orientation)
     if len(frames) == 1:
-        return [Page(path, None, partial(check_and_read_image, path, orientation))]
-    return [
-        Page(path, number, partial(read_tiff_page, path, number, len(frames), offset, orientation))
-        for number, offset in enumerate(frames.values(), 1)
-    ]
+        read = partial(check_and_read_image, path, orientation)
+        return [Page(path, None, read, pixel_aspect=frames[0].pixel_aspect)]
+    pages = []
+    for number, frame in enumerate(frames, 1):
+        read = partial(read_tiff_page, path, number, len(frames), frame.offset, orientation)
+        pages.append(Page(path, number, read, pixel_aspect=frame.pixel_aspect))
+    return pages
 
 
-def frames_of(image: Image.Image, name: object) -> dict[int, int | None]:
-    """Return the indices of an open image's frames that are pages, as opposed to thumbnails or masks.
+def frames_of(image: Image.Image, name: object, orientation: Orientation) -> list[Frame]:
+    """Return an open image's frames that are pages, as opposed to thumbnails or masks.
 
-    Each index maps to the position of that frame in a TIFF, or to None if the frame cannot be found there.
     Only a TIFF can have several pages, and listing them changes its current frame. This also warns about
-    animations and non-square pixels, and refuses too many pages. `name` identifies the image in the messages.
+    animations, and refuses too many pages. `name` identifies the image in the messages.
     """
     warn_if_animated(image, name)
-    all_frames = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
-    frames = {}
-    has_warned = False
-    for frame in islice(all_frames, MAX_PAGES + 1):
-        is_found = isinstance(image, TiffImageFile) and image.tell() == frame
-        frames[frame] = image.tag_v2.offset if is_found else None  # type: ignore[attr-defined]
-        if not has_warned:
-            has_warned = warn_if_stretched(image, name)
+    indices = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
+    frames = []
+    for index in islice(indices, MAX_PAGES + 1):
+        is_found = isinstance(image, TiffImageFile) and image.tell() == index
+        offset = image.tag_v2.offset if is_found else None  # type: ignore[attr-defined]
+        frames.append(Frame(index, offset, pixel_aspect(image, orientation)))
     require_few_enough_pages(name, len(frames))
     return frames
 

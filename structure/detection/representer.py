@@ -27,6 +27,7 @@ BatchRegions = tuple[list[list[np.ndarray]], list[list[float]]]  # These are the
 # region, in pixels.
 MIN_KERNEL_THICKNESS = 3
 MIN_REGION_THICKNESS = 5
+MAX_WEAK_CANDIDATES = 1000  # Regions under `box_thresh` fill an image's candidates up to this number.
 
 
 class Detections(tuple[list[list[np.ndarray]], list[list[float]]]):
@@ -78,7 +79,8 @@ class SegDetectorRepresenter:
     Args:
         thresh: The probability above which a pixel is text.
         box_thresh: The minimum mean probability of a region.
-        max_candidates: The maximum number of regions in an image; the best-scoring are kept.
+        max_candidates: The maximum number of regions in an image; the best-scoring are kept. By default
+            every region that reaches `box_thresh` is kept.
         polygon: Return outlines instead of rotated rectangles.
         grow_ratio: Without `shrink_ratio`, a region grows by this × area / perimeter; by default 1.5, or 2
             for polygons.
@@ -89,7 +91,7 @@ class SegDetectorRepresenter:
 
     thresh: Fraction = 0.3
     box_thresh: Fraction = 0.6
-    max_candidates: PositiveInt = 1000
+    max_candidates: PositiveInt | None = None
     polygon: bool = False
     grow_ratio: PositiveFloat | None = None
     dest: str = "binary"
@@ -144,10 +146,12 @@ class SegDetectorRepresenter:
         trace = self.trace_polygons if self.polygon else self.trace_boxes
         regions, scores = trace(contours, probability)
         # Regions under `box_thresh` are usually dropped later, so only losing better ones is worth a warning.
-        if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
-            log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
-        if len(scores) > self.max_candidates:
-            best_indices = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.max_candidates]
+        count = sum(score >= self.box_thresh for score in scores)
+        limit = self.max_candidates or max(count, MAX_WEAK_CANDIDATES)
+        if count > limit:
+            log.warning(f"kept the best {limit} of {count} regions; raise `max_candidates`")
+        if len(scores) > limit:
+            best_indices = sorted(range(len(scores)), key=lambda index: -scores[index])[:limit]
             regions = [regions[index] for index in best_indices]
             scores = [scores[index] for index in best_indices]
         if not scores:

@@ -168,12 +168,10 @@ def test_the_predictor_goes_through_pages_and_never_gives_the_first_alone(caplog
 def test_images_that_are_not_read_as_they_were_meant_get_a_warning(caplog):
     predictor, deep = labrig.Predictor(MODEL, rescale=False), np.full((40, 60), 4095, np.uint16)
     cv2.imwrite("deep.png", deep)
-    shade(255).save("fax.tif", dpi=(204, 98))
     shade(255).save("fine.tif", dpi=(204, 196))
     shade(255).save("two.webp", save_all=True, append_images=[shade(0)])
     warnings = {
         "deep.png": "almost black",
-        "fax.tif": "204 × 98 dpi",
         "two.webp": "first frame",
         "fine.tif": "",
     }

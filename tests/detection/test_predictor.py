@@ -86,7 +86,7 @@ def test_every_form_of_an_image_gives_its_regions(predictor):
     grey = cv2.cvtColor(BGR, cv2.COLOR_BGR2GRAY)
     ink = np.dstack([np.zeros_like(grey), 255 - grey])  # black, and transparent where the page is light
     for form in (grey, grey[..., None], ink, ink[..., [0, 0, 0, 1]], Image.fromarray(ink)):
-        assert np.array_equal(predictor.pixels_of(form), np.dstack([grey] * 3))
+        assert np.array_equal(predictor.only_page(form).read(), np.dstack([grey] * 3))
 
 
 @pytest.mark.parametrize(

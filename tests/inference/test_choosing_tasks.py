@@ -125,6 +125,16 @@ OWN = """
             return [Reading(text.upper(), score) for text, score in super().represent(batch, pred)]
 
 
+    class Spelling:
+        def represent(self, batch, pred):
+            return ["-".join(text) for text, _ in CTCRepresenter().represent(batch, pred)]
+
+
+    class Counting:
+        def represent(self, batch, pred):
+            return pred["frames"].tolist()
+
+
     class Chatty(ByteTransformer):
         def generate(self):
             raise AssertionError("this is not transformers' method")
@@ -339,6 +349,25 @@ def test_a_recogniser_passes_a_line_through_validations_processes_and_the_repres
     labrig_("export", *words, "-o", "new.onnx")
     with pytest.raises(labrig.InputError, match=r"needs more than .* pass through .*Invert"):
         predict("new.onnx", "inverted.png")
+    exported = onnx.load("new.onnx")
+    (entry,) = [entry for entry in exported.metadata_props if entry.key == "labrig_model"]
+    entry.value = json.dumps(json.loads(entry.value) | {"processes": []})  # This saves a second export.
+    onnx.save(exported, "new.onnx")
+    with pytest.raises(labrig.InputError, match=r"needs more than .* decoded by Shouting"):
+        predict("new.onnx", "line.png")
+
+
+def test_a_recogniser_is_never_decoded_without_its_own_representer(stored):
+    (expected,) = ANSWERS["reader.onnx line.png"]
+    with pytest.raises(labrig.InputError, match=r"Counting must give a text.*`structure.representer`"):
+        predict(*changed("reader", "structure: {representer: Counting}"), "line.png")
+    words = changed("reader", "structure: {representer: Spelling}")
+    (result,) = predict(*words, "line.png")
+    assert result["text"] == "-".join(expected["text"])
+    assert result["score"] == pytest.approx(expected["score"], abs=1e-4)
+    labrig_("export", *words, "structure.representer=CTCRepresenter", "-o", "plain.safetensors")
+    (result,) = predict(*words, "line.png", "structure.representer=CTCRepresenter")
+    assert result["text"] == expected["text"]
 
 
 def test_a_file_is_known_by_its_metadata_and_its_outputs_and_not_by_words_in_it(stored):

@@ -193,6 +193,12 @@ def test_a_classifier_names_the_class_of_an_image_file_as_it_does_for_its_loader
     with safe_open("model.safetensors", "pt") as file:
         told = json.loads(file.metadata()["labrig_model"])["preparation"]
     assert (told["width"], told["height"], told["channels"], told["std"]) == (8, 8, "BGR", [255] * 3)
+    Path("images").unlink()
+    with pytest.raises(labrig.InputError, match=r"size of the model's images is unknown.*processes"):
+        labrig_("predict", run, "large.png")
+    task = "task={class: classification, processes: [{class: ResizeToFill, size: [8, 8]}, NormalizeImage]}"
+    labrig_("predict", run, "large.png", task, "-o", "files.jsonl")
+    assert records("files.jsonl")[0]["class"] == first["class"]
 
 
 def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside_the_lines(project):

@@ -108,8 +108,12 @@ def find_preparation(
     try:
         pixels = trained.build(dataset).pixels
     except InputError as error:
-        log.warning(f"images keep their size, since the dataset cannot be read: {error}")
-        return Preparation(processes)
+        if any(isinstance(process, ResizeToFill) for process in processes):
+            return Preparation(processes)
+        raise InputError(
+            f"the size of the model's images is unknown, since the dataset cannot be read ({error}); "
+            f"{IMAGE_INPUT.advice}, starting with ResizeToFill"
+        ) from None
     # All images of an IDX dataset, such as MNIST, have one size, so its processes may lack a resizing step.
     return Preparation(processes, size=(pixels.shape[2], pixels.shape[1]))
 

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import get_args, overload
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -21,9 +23,9 @@ from data.files.images import (
     MAX_IMAGE_PIXELS,
     TOO_LARGE,
     Orientation,
+    pixel_aspect,
     reporting_image_errors,
     warn_if_animated,
-    warn_if_stretched,
 )
 from data.files.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
 from experiment.inference.opening import ModelSource
@@ -53,7 +55,8 @@ class Predictor:
         dictionary: The file of characters for a PaddleOCR recogniser that does not include them.
         turn: With a recogniser, rotate a page that is sideways or upside down before it is read.
         short_side: Scale the shorter side to this length, instead of resizing as in validation.
-        rescale: Try another scale if validation's resizing does not suit the size of an image's text.
+        rescale: Make a fax's pixels square, and try another scale if validation's resizing does not suit the
+            size of an image's text.
         dpi: The resolution at which a PDF's pages are rendered, and so the unit of their coordinates.
         channels: The order of an array's colours: `bgr` as OpenCV reads them, or `rgb`.
         orientation: `upright` applies the EXIF rotation of a file or a Pillow image; `stored` does not.
@@ -115,58 +118,74 @@ class Predictor:
         remaining = iter(images)
         while batch := list(islice(remaining, self.batch_size)):
             names = [os.fspath(image) if isinstance(image, str | os.PathLike) else "" for image in batch]
-            results += self.find([self.pixels_of(image) for image in batch], names)
+            pages = [self.only_page(image) for image in batch]
+            results += self.find(
+                [page.read() for page in pages], names, [page.pixel_aspect for page in pages]
+            )
         return results
 
     def pages(self, document: Picture) -> Iterator[PredictedPage]:
         """Return the pages of a PDF or a TIFF, one at a time. Any other image is one page."""
-        if isinstance(document, Image.Image) and document.format == "TIFF":
+        if isinstance(document, str | os.PathLike):
+            pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
+        elif isinstance(document, Image.Image) and document.format == "TIFF":
             with keeping_frame(document):
-                frames = frames_of(document, name_of(document))
-            reads = (partial(self.read_frame, document, frame) for frame in frames)
-            return (
-                PredictedPage(number, read, partial(self.find_on, "")) for number, read in enumerate(reads, 1)
-            )
-        if not isinstance(document, str | os.PathLike):
-            return iter([PredictedPage(1, partial(self.pixels_of, document), partial(self.find_on, ""))])
-        pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
+                frames = frames_of(document, name_of(document), self.orientation)
+            pages = []
+            for number, frame in enumerate(frames, 1):
+                read = partial(self.read_frame, document, frame.index_in_file)
+                pages.append(Page(name_of(document), number, read, pixel_aspect=frame.pixel_aspect))
+        else:
+            pages = [self.only_page(document)]
         return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
 
-    def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
+    def find_on(self, page: Page, image: np.ndarray) -> list[Region]:
         """Return the regions in `image`, the pixels of `page`. Errors and warnings name that page."""
         with naming_file_in_errors(page):
-            return self.find([image], [str(page)])[0]
+            return self.find([image], [str(page)], [page.pixel_aspect])[0]
 
-    def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
+    def find(
+        self, images: list[np.ndarray], names: list[str], pixel_aspects: Sequence[float] = ()
+    ) -> list[list[Region]]:
         """Return the regions of each 8-bit BGR image, with their text if there is a recogniser.
 
         Every image passes through here. `names` are the file names for messages, and may be empty strings.
+        An image whose pixels are not square is stretched for the models, and its regions are mapped back.
         """
-        return (self.reader or self.finder).find(images, names)
+        find = (self.reader or self.finder).find
+        if not self.finder.rescale or all(aspect == 1 for aspect in pixel_aspects):
+            return find(images, names)
+        # These are the factors for x and y, of which one is 1.
+        factors = [np.maximum(1, (1 / aspect, aspect)) for aspect in pixel_aspects]
+        stretched_images = [
+            cv2.resize(image, None, fx=x, fy=y) for image, (x, y) in zip(images, factors, strict=True)
+        ]
+        return [
+            [replace(region, points=(region.points / factor).round().astype(np.int32)) for region in regions]
+            for regions, factor in zip(find(stretched_images, names), factors, strict=True)
+        ]
 
-    def pixels_of(self, image: Picture) -> np.ndarray:
-        """Return the 8-bit BGR pixels of a path, a Pillow image or an array.
-
-        A file must have only one page.
-        """
+    def only_page(self, image: Picture) -> Page:
+        """Return a path, a Pillow image or an array as a page. A file must have only one."""
         if isinstance(image, str | os.PathLike):
             page, *later_pages = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
             if later_pages:
                 raise InputError(
                     f"{page.path} has {len(later_pages) + 1} pages; read them with `pages(path)`"
                 )
-            return page.read()
+            return page
         if isinstance(image, Image.Image):
             if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
                 log.warning("only this Pillow image's first frame is read; `pages` reads them all")
             with reporting_image_errors(name_of(image)):
                 warn_if_animated(image, name_of(image))
-            warn_if_stretched(image, name_of(image))
-            return self.read_frame(image, image.tell())
+                aspect = pixel_aspect(image, self.orientation)
+            read = partial(self.read_frame, image, image.tell())
+            return Page(name_of(image), None, read, pixel_aspect=aspect)
         if isinstance(image, np.ndarray):
             if image.ndim in (2, 3):
                 require_size_within_limits(*image.shape[:2])
-            return from_array(image, self.channels)
+            return Page(Path("the image"), None, partial(from_array, image, self.channels))
         raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
 
     def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:

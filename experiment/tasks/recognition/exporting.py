@@ -18,11 +18,10 @@ from experiment.inference.preparation import component_of
 from experiment.inference.request import Request
 from experiment.tasks.recognition import RECOGNIZER_ENTRY
 from experiment.tasks.recognition.onnx_recognizer import RECOGNIZER_FORMAT
-from experiment.tasks.recognition.planning import line_processes, model_builder
+from experiment.tasks.recognition.planning import line_processes, model_builder, users_representer
 from experiment.tasks.recognition.predicting import refuse_settings
 from experiment.tasks.recognition.torch_recognizer import load_recognizer_module
 from structure.joined import users_module
-from structure.recognition.representer import CTCRepresenter
 
 log = logging.getLogger("labrig")
 
@@ -49,10 +48,12 @@ def prepare_export(request: Request, output: Path) -> Exportable:
             "labrig will use this file only with its experiment, and --resume"
         )
     notes = [f"The file holds its alphabet of {len(module.alphabet)} characters."]
-    representer = source.config.settings.structure.representer if source.has_config else None
-    if representer and representer.component is not CTCRepresenter:
+    facts = {"processes": process_names, "mirrors_brackets": getattr(module, "mirrors_brackets", True)}
+    if representer := users_representer(source):
+        facts["representer"] = representer.name
         notes.append(
-            f"{representer.name} is not in the file, which alone gives each frame's likeliest character."
+            f"{representer.name} is not in the file, so labrig will use the file only with its experiment. "
+            "For one that works alone, add `structure.representer=CTCRepresenter`."
         )
     entries = {}
     if output.suffix == ".onnx":
@@ -61,8 +62,7 @@ def prepare_export(request: Request, output: Path) -> Exportable:
         module=module,
         build_untrained=lambda: users_module(model_builder(source)(CPU)),
         make_graph=partial(recognizer_graph, module),
-        facts=settings
-        | {"processes": process_names, "mirrors_brackets": getattr(module, "mirrors_brackets", True)},
+        facts=settings | facts,
         entries=entries,
         notes=notes,
     )

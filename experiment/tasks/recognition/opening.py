@@ -38,4 +38,6 @@ def open_recognizer(source: ModelSource, dictionary: Path | None = None, device:
         return open_torch_recognizer(source, device)
     if processes := export.facts.get("processes"):
         raise NeedsExperiment(export.path, f"its lines must pass through {processes}")
+    if representer := export.facts.get("representer"):
+        raise NeedsExperiment(export.path, f"its output is decoded by {representer}")
     return OnnxRecognizer(export)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import display_path
 from concern.nested import leaves
@@ -21,6 +22,7 @@ from experiment.inference.preparation import (
     require_built_in,
 )
 from experiment.inference.stored_config import NeedsExperiment, StoredConfig
+from structure.recognition.representer import CTCRepresenter
 
 AUGMENTATIONS = (WearLine, ColorJitter, RandomBlur, JitterGeometry)
 
@@ -42,6 +44,18 @@ def model_builder(source: ModelSource) -> BuildModel:
         )
     source.stored_config.warn_of_unread_packages()
     return model_builder_for(builder)
+
+
+def users_representer(source: ModelSource) -> Call | None:
+    """Return the plan of the recogniser's decoder (its representer), or None if that is CTCRepresenter.
+
+    A checkpoint without its experiment cannot import a user's decoder, and raises NeedsExperiment.
+    """
+    if source.has_config:
+        plan = source.config.settings.structure.representer
+    else:
+        plan = source.stored_config.structure_plan("representer")
+    return None if plan is None or plan.component is CTCRepresenter else plan
 
 
 def line_processes(source: ModelSource, height: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """The recognisers that need torch: those from a checkpoint, a run folder or an experiment."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,17 +17,14 @@ from data.processes.running import run_processes
 from experiment.distributed.devices import choose_device
 from experiment.inference.loading import load_trained_model
 from experiment.inference.opening import ModelSource
-from experiment.inference.preparation import is_subclass
 from experiment.inference.stored_config import lone_construction
 from experiment.tasks.recognition import TASK_NAME
 from experiment.tasks.recognition.onnx_recognizer import OnnxRecognizer
-from experiment.tasks.recognition.planning import line_processes, model_builder
+from experiment.tasks.recognition.planning import line_processes, model_builder, users_representer
 from experiment.tasks.recognition.recognizer import Recognizer
 from structure.joined import users_module
 from structure.recognition.decoding import Reading
 from structure.recognition.representer import CTCRepresenter
-
-log = logging.getLogger("labrig")
 
 
 class TorchRecognizer(Recognizer):
@@ -54,9 +50,7 @@ class ProcessingRecognizer(Recognizer):
     Lines are then preprocessed and decoded as they are in validation.
     """
 
-    def __init__(
-        self, recognizer: Recognizer, processes: Sequence[Process], representer: CTCRepresenter
-    ) -> None:
+    def __init__(self, recognizer: Recognizer, processes: Sequence[Process], representer: Any) -> None:
         super().__init__(recognizer.alphabet, recognizer.height)
         self.mirrors_brackets = recognizer.mirrors_brackets
         self.recognizer = recognizer
@@ -84,7 +78,16 @@ class ProcessingRecognizer(Recognizer):
         # A representer expects a labelled batch, as in validation, so it gets one with a blank label.
         dummy_batch = {"text": [""], "filename": [""]}
         with self.lock:  # A user's representer may keep state, so one thread runs it at a time.
-            return Reading(*self.representer.represent(dummy_batch, prediction)[0])
+            readings = self.representer.represent(dummy_batch, prediction)
+        match readings:
+            case [str(text)]:
+                return Reading(text, CTCRepresenter().represent(dummy_batch, prediction)[0].score)
+            case [[str(text), score]]:
+                return Reading(text, float(score))
+        raise InputError(
+            f"{type(self.representer).__name__} must give a text, or a text and a score, for each line; "
+            "to take each frame's likeliest character instead, set `structure.representer` to CTCRepresenter"
+        )
 
 
 def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
@@ -103,28 +106,10 @@ def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
         plans = line_processes(source, recognizer.height)
         construction = source.config.construction if source.has_config else lone_construction()
         processes = construction.build(plans)
-        representer = users_representer(source)
+        representer = construction.build(users_representer(source))
     if not (processes or representer):
         return recognizer
     return ProcessingRecognizer(recognizer, processes, representer or CTCRepresenter())
-
-
-def users_representer(source: ModelSource) -> CTCRepresenter | None:
-    """Return the experiment's custom decoder (its representer) if it subclasses CTCRepresenter, or None.
-
-    Only such a subclass is known to take CTCRecognizer's prediction and to return a text and a score for each
-    line. Any other representer is ignored with a warning.
-    """
-    plan = source.config.settings.structure.representer if source.has_config else None
-    if plan is None or plan.component is CTCRepresenter:
-        return None
-    if is_subclass(plan.component, CTCRepresenter):
-        return source.config.construction.build(plan)
-    log.warning(
-        f"{plan.name} is not used: each frame's likeliest character is taken. "
-        "To decode with it, make it a subclass of CTCRepresenter"
-    )
-    return None
 
 
 def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from concern.imaging.direction import has_right_to_left, runs_right_to_left, word_order
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.writer import PageResult
+from experiment.tasks.documents.spoken_lines import spoken_lines
 from experiment.tasks.documents.turning import turn_points
-from structure.detection.reading_order import reading_lines
 from structure.detection.representer import clockwise
 
 
@@ -36,7 +37,8 @@ def lines_of(result: PageResult) -> list[list[Region]]:
     Each line is a list of the regions that are side by side when the page is upright.
     """
     upright = [turn_points(region.points, result.image.shape, region.rotation) for region in result.regions]
-    return [[result.regions[index] for index in line] for line in reading_lines(upright)]
+    texts = [region.text or "" for region in result.regions]
+    return [[result.regions[index] for index in line] for line in spoken_lines(upright, texts)]
 
 
 def words_of(region: Region) -> Iterator[tuple[str, Box]]:
@@ -47,9 +49,21 @@ def words_of(region: Region) -> Iterator[tuple[str, Box]]:
     text = printable(region.text)
     corners = corners_of(region)
     starts, ends = corners[[0, 3]], corners[[1, 2]]  # These are the left edge and the right edge of the text.
-    for word in re.finditer(r"[^ ]+", text):
-        sides = np.concatenate([starts + (ends - starts) * place / len(text) for place in word.span()])
-        yield word[0], Box.around([sides.clip(region.points.min(axis=0), region.points.max(axis=0))])
+    for word, span in printed_spans(text):
+        sides = np.concatenate([starts + (ends - starts) * place / len(text) for place in span])
+        yield word, Box.around([sides.clip(region.points.min(axis=0), region.points.max(axis=0))])
+
+
+def printed_spans(text: str) -> list[tuple[str, tuple[int, int]]]:
+    """Return each word of a line, with its start and its end in characters from the left of the print."""
+    if not has_right_to_left(text):
+        return [(word[0], word.span()) for word in re.finditer("[^ ]+", text)]
+    words = text.split(" ")
+    spans, start = {}, 0
+    for index in word_order(words, runs_right_to_left(text)):
+        spans[index] = (start, start + len(words[index]))
+        start += len(words[index]) + 1
+    return [(word, spans[index]) for index, word in enumerate(words) if word]
 
 
 def corners_of(region: Region) -> np.ndarray:
