@@ -160,7 +160,15 @@ class TimedScheduler(ReplayedSchedule):
                 f"{self.name}'s cycle has {replay.cycle_length} {interval}s, but the run has {run_length}; "
                 "leave out its `total_steps`, `epochs` and `steps_per_epoch` to make them agree"
             )
-        if is_default and interval == "epoch" and (event := next(self.unreached_events(epochs or 1), None)):
+        if not (is_default and interval == "epoch"):
+            return
+        # Any other long period may be meant in epochs, in a run that was shortened for a test.
+        if steps and steps > (epochs or 1) and replay.factory.keywords.get("T_max") == steps:
+            raise OptimizerError(
+                f"{self.name} is stepped once an epoch, but its `T_max` is the run's {steps} steps; "
+                "set `interval` to `step`, or to `epoch` if that is meant"
+            )
+        if event := next(self.unreached_events(epochs or 1), None):
             log.warning(
                 f"{self.name} is stepped once an epoch, so the run {'ends' if epochs else 'may end'} before "
                 f"{event}; set `interval` to `step`, or to `epoch` if that is meant"

@@ -109,8 +109,13 @@ def test_a_scheduler_that_cannot_work_is_told_with_its_place(project, schedule, 
 
 
 def test_a_length_that_looks_like_steps_gets_a_warning(project):
-    result = train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 12}}"))
+    result = train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 50}}"))
     assert "set `interval` to `step`" in log(result.folder)
+
+
+def test_a_length_that_is_the_runs_steps_needs_an_interval(project):
+    with pytest.raises(labrig.InputError, match="`T_max` is the run's 12 steps; set `interval`"):
+        train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 12}}"))
 
 
 @pytest.mark.parametrize(

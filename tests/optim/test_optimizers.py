@@ -161,7 +161,7 @@ def test_an_option_that_needs_more_state_can_be_switched_on_at_a_resume(
         ("klass: OneCycleLR, kwargs: {max_lr: 1, total_steps: 3}", 3, None),
         ("klass: OneCycleLR, kwargs: {max_lr: 1, total_steps: 8}", 8, "has 8 steps, but the run has 12"),
         ("klass: CyclicLR, args: [0.1, 1]", 12, None),
-        ("klass: CosineAnnealingLR, args: [12]", 3, "the run ends before its `T_max` of 12"),
+        ("klass: CosineAnnealingLR, args: [50]", 3, "the run ends before its `T_max` of 50"),
         ("klass: CosineAnnealingLR, args: [12], interval: step", 12, None),
     ],
 )
