@@ -65,9 +65,13 @@ class Cut:
 class CutCheck:
     """Runs a model on small batches, alone and joined, to see which reductions explain their losses."""
 
-    def __init__(self, run: RunWithSeed, rows: BatchRows) -> None:
-        """Run the model on the first samples. Raise Inconclusive if it fails, or if its loss is random."""
+    def __init__(self, run: RunWithSeed, rows: BatchRows, restore_model: Callable[[], None]) -> None:
+        """Run the model on the first samples. Raise Inconclusive if it fails, or if its loss is random.
+
+        `restore_model` undoes a pass, so that a model that counts its calls has one loss for all of them.
+        """
         self.run = run
+        self.restore_model = restore_model
         self.rows = rows
         self.mode = Noiseless()
         self.first_size = min(rows.size, 2)
@@ -95,6 +99,8 @@ class CutCheck:
                 return self.run(batch, seed)
         except Exception as error:
             raise Inconclusive from error
+        finally:
+            self.restore_model()
 
     def fitting_reductions(self) -> list[Reduction]:
         """Return the reductions that give the loss of joined batches from their parts', the simplest first.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from concern.errors import InputError
-from concern.restoring import dry_running
+from concern.restoring import ModelSnapshot, dry_running
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.loading.feeds import Batch
@@ -56,12 +56,14 @@ class DryPasses:
         """
         from structure.cut_check import CutCheck  # Most runs start without it.
 
+        def losses(batch: Any, seed: int) -> dict[str, float]:
+            return loss_terms(self.call(batch, seed=seed))
+
         if not self.rows.is_divisible:
             return None
         for only_leaves, has_autocast in product((True, False), (False, True)):
             with suppress(Inconclusive), self.running(only_leaves, has_autocast):
-                check = CutCheck(lambda batch, seed: loss_terms(self.call(batch, seed=seed)), self.rows)
-                return check.fitting_reductions()
+                return CutCheck(losses, self.rows, ModelSnapshot([self.model]).restore).fitting_reductions()
         return None
 
     def require_paired(self) -> None:

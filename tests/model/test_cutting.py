@@ -111,6 +111,20 @@ def test_the_count_shows_in_a_first_batch_whose_positions_all_have_one_loss(proj
     assert "mean over sum((batch['y'] != -100))" in log(fit(model, labels, MASK, 2, accumulate=2).folder)
 
 
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_loss_that_changes_after_some_calls_is_counted_as_it_starts(project, calls):
+    class WarmingUp(Model):
+        passes = 0
+
+        def forward(self, batch, training=True):
+            self.passes += 1
+            loss, output = super().forward(batch)
+            return loss * (1 + (self.passes > calls)), output
+
+    result = fit(WarmingUp(masked_error), TARGETS, MASK.float(), 2, accumulate=2)
+    assert "mean over sum(" in log(result.folder)
+
+
 class KeywordModel(Model):
     def forward(self, x, labels, extra):
         loss, logits = super().forward({"x": x, "y": labels, "extra": extra})
