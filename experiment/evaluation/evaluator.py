@@ -107,6 +107,7 @@ class Evaluator:
 
     Attributes:
         metric_modes: Whether "max" or "min" is better for each score so far, as torchmetrics declares it.
+        metric_extremes: "max" or "min" for each score so far that stands for an extreme of all validations.
         max_scored_batches: A dry run sets this, to score only the first few batches of each loader.
     """
 
@@ -134,6 +135,7 @@ class Evaluator:
         self.run_alone = parallelism.run_alone
         self.max_scored_batches: int | None = None
         self.metric_modes: dict[str, Mode] = {}
+        self.metric_extremes: dict[str, Mode] = {}
         self.weightings: dict[str, LossWeighting] = {}  # of each loader that has been scored
         reports_loss = structure.measurer is None or settings.loss
         self.scorer = BatchScorer(
@@ -170,7 +172,9 @@ class Evaluator:
             self.draw_summary(model, loader_pass, outputs.worst / loader_pass.subfolder)
         scores = self.group.run_on_main(partial(loader_pass.scores, self.weightings[name].count))
         if isinstance(measurer, MetricPass):
-            self.metric_modes |= self.group.run_on_main(lambda: measurer.modes)
+            modes, extremes = self.group.run_on_main(lambda: (measurer.modes, measurer.extremes))
+            self.metric_modes |= modes
+            self.metric_extremes |= extremes
         if outputs.detailed and getattr(measurer, "breakdown", None):
             outputs.breakdowns[name] = self.group.run_on_main(loader_pass.breakdown)
         return scores

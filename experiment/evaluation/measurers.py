@@ -95,6 +95,12 @@ def is_classwise(metric: Any) -> bool:
     return torchmetrics is not None and isinstance(metric, torchmetrics.ClasswiseWrapper)
 
 
+def tracks_extremes(metric: Any) -> bool:
+    """Return whether the metric is torchmetrics' MinMaxMetric, whose `max` and `min` span all validations."""
+    torchmetrics = sys.modules.get("torchmetrics")
+    return torchmetrics is not None and isinstance(metric, torchmetrics.MinMaxMetric)
+
+
 def is_confusion_matrix(metric: Any) -> bool:
     """Return whether the metric is one of torchmetrics' confusion matrices."""
     module = sys.modules.get("torchmetrics.classification")

@@ -18,7 +18,7 @@ from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError
 from concern.tables import score_table
 from experiment.evaluation.logits import guard_logits, may_change_output
-from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of
+from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of, tracks_extremes
 from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget
 from experiment.evaluation.values import as_floats
 from experiment.run.console import FILE_ONLY
@@ -52,6 +52,8 @@ class MetricPass:
     Attributes:
         modes: After `gather_measure`, whether "max" or "min" is better for each score whose metric declares
             that.
+        extremes: After `gather_measure`, "max" or "min" for each score that stands for the highest or the
+            lowest value of all validations. A pass knows only its own value.
         tables: After `gather_measure`, the rows of each result that is a matrix.
     """
 
@@ -69,6 +71,7 @@ class MetricPass:
         forbids_logits = inputs.declared_logits is False
         self.guards = {name: guard_logits(metric, forbids_logits) for name, metric in self.metrics.items()}
         self.modes: dict[str, Mode] = {}
+        self.extremes: dict[str, Mode] = {}
         self.tables: Scores = {}
 
     def measure(self, inputs: OutputAndTarget) -> MetricMessage | None:
@@ -146,7 +149,7 @@ class MetricPass:
             ) from None
 
     def gather_measure(self, raws: list[Any], logger: logging.Logger) -> dict[str, float]:
-        """Return the scores of all batches so far, and fill `modes` and `tables`.
+        """Return the scores of all batches so far, and fill `modes`, `extremes` and `tables`.
 
         A result that is a matrix goes into `tables`, and a confusion matrix also gives the score
         `<name>_diagonal`. `raws` is unused, and is there to match the interface of other measurers.
@@ -201,6 +204,10 @@ class MetricPass:
                 values = {
                     f"{name}_mean": torch.stack(list(result.values())).cpu().double().nanmean()
                 } | values
+            if tracks_extremes(self.metrics[name]):
+                for key, value_name in zip(result, values, strict=True):
+                    if key in ("max", "min"):
+                        self.extremes[f"{prefix}{value_name}{postfix}"] = key
             for key, value in values.items():
                 yield f"{prefix}{key}{postfix}", value, self.metrics[name]
 

@@ -45,11 +45,12 @@ class Validator:
     evaluation: Evaluator | None
     draw_plot: Callable[[nn.Module, Path], PictureFolder]
     monitors: Monitors | None  # None if no score is monitored
+    previous_scores: Scores  # of the latest validation that a new one can be compared with
 
     def validate(
         self, step: int, check_stop: Callable[[], None]
     ) -> tuple[Scores, str | None, dict[str, PictureFolder]]:
-        """Score the `validation` loaders.
+        """Score the `validation` loaders, and carry the extremes of a MinMaxMetric on from earlier scores.
 
         Return the scores, the name of the score that selects the `best` checkpoint (None if the run keeps
         none), and each loader's pictures. `check_stop` is called before each batch, and may raise to stop the
@@ -59,6 +60,12 @@ class Validator:
         outputs = self.outputs(self.validation, f"step_{step}")
         with self.averaged_model():
             scores = self.validation.evaluate(self.model, outputs, check_stop)
+        for loader, previous_values in self.previous_scores.items():
+            for name, mode in self.validation.metric_extremes.items():
+                if name in previous_values:
+                    choose = max if mode == "max" else min
+                    scores[loader][name] = choose(scores[loader][name], previous_values[name])
+        self.previous_scores.update(scores)
         monitored = self.monitors.resolve(scores) if self.monitors else None
         return scores, monitored, outputs.picture_folders
 

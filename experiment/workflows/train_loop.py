@@ -59,7 +59,7 @@ from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
 from experiment.workflows.parallel import require_shared_folder
-from experiment.workflows.train_scores import forget_plateaus
+from experiment.workflows.train_scores import comparable_scores, forget_plateaus
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 from structure.broadcasts import is_traceable
@@ -143,6 +143,7 @@ def build_loop(
         evaluation=setup.evaluation,
         draw_plot=partial(plot, experiment.structure.visualizer, experiment.seed, device),
         monitors=build_monitors(setup, hooks),
+        previous_scores=comparable_scores(start, setup),
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
     feeds += setup.evaluation.feeds.values() if setup.evaluation else ()

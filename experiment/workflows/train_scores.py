@@ -12,7 +12,7 @@ from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.provenance.code_folder import read_code
 from experiment.provenance.record import MadeFrom
 from experiment.run.differences import changed_settings
-from experiment.run.scores import BestScore, PlateauCounter
+from experiment.run.scores import BestScore, PlateauCounter, Scores
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
@@ -66,6 +66,16 @@ def is_same_code(old_source: bytes, new_source: bytes) -> bool:
         return ast.dump(ast.parse(old_source)) == ast.dump(ast.parse(new_source))
     except (SyntaxError, ValueError, RecursionError):  # A notebook's methods are saved still indented.
         return False
+
+
+def comparable_scores(start: Start, setup: Setup) -> Scores:
+    """Return a resumed run's last scores, for each loader that is still there and is measured as it was."""
+    loaders = setup.validation.feeds if setup.validation else {}
+    return {
+        loader: scores
+        for loader, scores in setup.progress.scores.items()
+        if loader in loaders and not reason_to_forget(f"{loader}/", start, setup)
+    }
 
 
 def forget_plateaus(hooks: Iterable[Any], start: Start, setup: Setup) -> None:

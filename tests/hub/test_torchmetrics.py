@@ -1,6 +1,7 @@
 """torchmetrics as the measurer, against the same figures from plain PyTorch."""
 
 import json
+from itertools import accumulate
 
 import pytest
 import torch
@@ -333,3 +334,37 @@ def test_a_target_of_a_narrow_type_loses_no_digits_and_does_not_overflow(project
     exact = targets.double()
     unexplained = (scale * inputs[:, 0] - exact).square().sum() / (exact - exact.mean()).square().sum()
     assert list(scores.values()) == pytest.approx([1 - unexplained.item()], abs=1e-5)
+
+
+def test_the_extremes_of_a_min_max_metric_span_a_loaders_validations_and_a_resume(project, stopped_at):
+    add_parts(PARTS)
+    file = write(
+        "extremes.yaml",
+        """
+        package: [./parts.py]
+        structure:
+          builder: {model: {class: torch.nn.Linear, in_features: 2, out_features: 3}, loss: CrossEntropyLoss}
+          measurer:
+            class: torchmetrics.MinMaxMetric
+            base_metric: {class: torchmetrics.HingeLoss, task: multiclass, num_classes: 3}
+        train:
+          data_loader: {dataset: {class: Thirds, size: 24}, batch_size: 4}
+          scheduler: {optimizer: SGD, optimizer_args: {lr: 3}}
+          model_saver: {monitor: dev/raw, mode: min}
+          steps: 6
+        validation:
+          interval: 1
+          data_loaders:
+            dev: {dataset: {class: Thirds, size: 9}, batch_size: 9}
+            other: {dataset: {class: Thirds, size: 7}, batch_size: 7}
+        hooks: [Interrupt]
+        """,
+    )
+    stopped_at(4, file=file)
+    run = train(AUTO, "validation.data_loaders.other.dataset.size=8", file=file).folder
+    assert resumed_at(run) == [4]
+    for scores in (rows(run, "dev"), rows(run, "other")[3:]):  # Scores of other data are not carried on.
+        raw = [row["raw"] for row in scores]
+        assert len(set(raw)) > 1
+        assert [row["max"] for row in scores] == list(accumulate(raw, max))
+        assert [row["min"] for row in scores] == list(accumulate(raw, min))
