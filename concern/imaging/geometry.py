@@ -41,6 +41,14 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
 
 
+def intersection(outlines: list[np.ndarray], window: np.ndarray) -> list[np.ndarray]:
+    """Return the parts of `outlines` that lie inside the polygon `window`. All points are integers."""
+    clipper = pyclipper.Pyclipper()
+    clipper.AddPaths([outline.tolist() for outline in outlines], pyclipper.PT_SUBJECT)
+    clipper.AddPath(window.tolist(), pyclipper.PT_CLIP)
+    return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(pyclipper.CT_INTERSECTION)]
+
+
 def shrink_distance(shrunk_area: float, shrunk_perimeter: float, shrink_ratio: float) -> float:
     """Return the distance D by which a text region was shrunk, given the area and perimeter of the result.
 

@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat
 
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.config.markers import Objection
-from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
+from concern.imaging.geometry import area, distance_to_outline, intersection, offset, perimeter
 from concern.imaging.uint8_array import Uint8Array, unwrap
 from concern.roles import Sample
 from data.detection.clipping import clip_polygon
@@ -27,6 +27,23 @@ def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
     This is the paper's D = area × (1 − r²) / perimeter, where r is `shrink_ratio`.
     """
     return area(polygon) * (1 - shrink_ratio**2) / max(perimeter(polygon), 1e-9)
+
+
+def shrink_in_one_piece(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
+    """Return the outline of a polygon shrunk by `distance`, in a list that is empty if nothing is left.
+
+    A polygon with narrow places would fall into pieces, and teach a detector to split its text. It is then
+    shrunk less, until it holds together, but kept within the convex hull of the pieces, so that it gets
+    no wider than they are. Pieces remain only if even the unshrunk polygon cannot join them there.
+    """
+    pieces = offset(polygon, -distance)
+    if len(pieces) > 1:
+        hull = cv2.convexHull(np.vstack(pieces))[:, 0]
+        for smaller_distance in np.linspace(distance, 0, 11)[1:]:
+            joined_pieces = intersection(offset(polygon, -smaller_distance), hull)
+            if len(joined_pieces) == 1:
+                return joined_pieces
+    return pieces
 
 
 def image_height_and_width(sample: Sample) -> tuple[int, int]:
@@ -106,7 +123,7 @@ class MakeSegDetectionData(Uint8Process):
             return []
         if len(polygon) > 3 and not shapely.is_valid(shapely.polygons(polygon)):
             return []
-        return offset(polygon, -margin(polygon, self.shrink_ratio))
+        return shrink_in_one_piece(polygon, margin(polygon, self.shrink_ratio))
 
 
 @dataclass

@@ -9,7 +9,7 @@ import shapely
 import torch
 
 from concern.errors import InputError
-from concern.imaging.geometry import shrink_distance
+from concern.imaging.geometry import offset, shrink_distance
 from data.dataset import run_processes
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Affine, Resize, ShortSide, Size
@@ -142,6 +142,22 @@ def test_a_curve_that_leaves_and_returns_gives_two_kernels_and_ignored_text_is_m
     sample = MakeSegDetectionData()(sample)
     assert sample["ignore_tags"].tolist() == [False, False, True]
     assert (sample["mask"][60, 2], sample["mask"][30, 2]) == (0, 1)
+
+
+@pytest.mark.parametrize("angle", [0, 30, 90])
+def test_a_region_with_narrow_places_is_one_kernel_no_wider_than_its_pieces(angle):
+    heights = {-200: 20, -90: 20, -80: 5, -60: 5, -50: 20, 60: 20, 70: 3, 90: 3, 100: 20, 200: 20}
+    edge = np.array(list(heights.items()))
+    turn = cv2.getRotationMatrix2D((0, 0), angle, 1)[:, :2]
+    outline = np.vstack([edge * (1, -1), edge[::-1]]) @ turn + 400
+    sample = {"image": np.zeros((800, 800, 3), np.uint8), "polygons": [outline], "ignore_tags": [False]}
+    target = np.asarray(MakeSegDetectionData()(sample)["gt"][0], np.uint8)
+    assert len(regions_in(target.astype(np.float32))) == 1
+    pieces = offset(outline, -margin(outline, 0.4))
+    kernel_box, pieces_box = (
+        cv2.boxPoints(cv2.minAreaRect(points)) for points in (cv2.findNonZero(target), np.vstack(pieces))
+    )
+    assert len(pieces) == 3 and iou(kernel_box, pieces_box) > 0.9
 
 
 RESIZES = [
