@@ -18,7 +18,12 @@ from data.dataset import load_unprocessed
 from data.files.defaults import DefaultChoices
 from data.fingerprints.keys import as_keys, key_of_bytes
 from data.processes.running import run_processes
-from data.recognition.corners import keeps_corner_order, outlines_from_top_left
+from data.recognition.corners import (
+    LONG_ASPECT_RATIO,
+    MAX_SHORT_TEXT,
+    keeps_corner_order,
+    outlines_from_top_left,
+)
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
 log = logging.getLogger("labrig")
@@ -27,6 +32,9 @@ log = logging.getLogger("labrig")
 JITTER_HEIGHT_FACTOR = 1.5
 # A dataset's boxes start at their text's top left if at most this fraction of the long ones plainly do not.
 MAX_DISORDERED_FRACTION = 0.02
+# Up to this fraction of the lines may be tall without `sideways`. Street photos have a few vertical signs.
+MAX_SIDEWAYS_FRACTION = 0.1
+QUARTER_TURNS = {"down": 1, "up": -1}  # The anticlockwise turns that make a sideways text level.
 CLASS_NAMES = {"text", "word", "line", "textline", "text_line"}  # Labelling tools give regions such classes.
 HASHED_ROW_STEP = 8  # The dataset's fingerprint covers one in this many pixel rows of a page.
 
@@ -49,6 +57,8 @@ class CroppedLines(LineDataset):
         processes: The data processes that each sample passes through, in order.
         corners: `from_top_left` if each box is given clockwise from the top left of its text, however that
             is turned, or `any` if a box may start anywhere. By default the dataset's long boxes decide.
+        sideways: Whether the text of a tall region runs `down` or `up` the page, if its corners do not show
+            that. `unturned` leaves such a region tall.
     """
 
     def __init__(
@@ -59,6 +69,7 @@ class CroppedLines(LineDataset):
         processes: Sequence[Process] = (),
         *,
         corners: Literal["from_top_left", "any"] | None = None,
+        sideways: Literal["down", "up", "unturned"] | None = None,
     ) -> None:
         """Load every page of `dataset`, and cut out each region that has a transcription other than ###."""
         self.crops: list[StoredCrop] = []
@@ -84,10 +95,11 @@ class CroppedLines(LineDataset):
                 if text in NO_TEXT:
                     continue
                 order_counts[keeps_corner_order(line)] += 1
+                turns = QUARTER_TURNS.get(sideways or "", 0) if len(text) > MAX_SHORT_TEXT else 0
                 if not np.array_equal(outline, own_outline):
                     own_key = (page_key, key_of_bytes(own_outline.tobytes()))
-                    turned_lines[len(texts)] = (*cut_line(image, own_outline, height, jitter), own_key)
-                crop, width = cut_line(image, outline, height, jitter)
+                    turned_lines[len(texts)] = (*cut_line(image, own_outline, height, jitter, turns), own_key)
+                crop, width = cut_line(image, outline, height, jitter, turns)
                 self.crops.append(crop)
                 region_keys.append((page_key, key_of_bytes(outline.tobytes())))
                 texts.append(text)
@@ -97,6 +109,8 @@ class CroppedLines(LineDataset):
         if turned_lines and choose_corners(order_counts) == "from_top_left":
             for index, turned_line in turned_lines.items():
                 self.crops[index], widths[index], region_keys[index] = turned_line
+        if sideways is None:
+            require_level_lines(texts, names, widths, height)
         if textless_count:
             log.warning(f"{textless_count} regions have no text, and are left out of the lines")
         super().__init__(texts, names, widths, height, processes)
@@ -132,6 +146,28 @@ def require_transcriptions(texts: list[str]) -> None:
         raise InputError(f"every region of the dataset has the text {texts[0]!r}; {advice}")
 
 
+def require_level_lines(texts: list[str], names: list[str], widths: list[int], height: int) -> None:
+    """Raise an InputError if many crops are tall although their texts are long, and so lie sideways.
+
+    A few such crops only get a warning. `widths` are those of the crops when they are scaled to `height`.
+    """
+    sideways_names = [
+        name
+        for text, name, width in zip(texts, names, widths, strict=True)
+        if len(text) > MAX_SHORT_TEXT and height >= LONG_ASPECT_RATIO * width
+    ]
+    if not sideways_names:
+        return
+    message = (
+        f"{len(sideways_names)} of {len(texts)} regions are tall, such as {sideways_names[0]}, and their "
+        "corners do not show which way their text runs. Give CroppedLines `sideways: down` or "
+        "`sideways: up`, or `sideways: unturned` to leave them unlearnt"
+    )
+    if len(sideways_names) > MAX_SIDEWAYS_FRACTION * len(texts):
+        raise InputError(message)
+    log.warning(message)
+
+
 def choose_corners(order_counts: Counter[bool | None]) -> str:
     """Return and print the default of `corners`, given the count of each result of `keeps_corner_order`."""
     is_ordered = order_counts[False] < MAX_DISORDERED_FRACTION * (order_counts[True] + order_counts[False])
@@ -142,13 +178,19 @@ def choose_corners(order_counts: Counter[bool | None]) -> str:
     return corners
 
 
-def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float) -> tuple[StoredCrop, int]:
+def cut_line(
+    image: np.ndarray, outline: np.ndarray, height: int, jitter: float, turns: int
+) -> tuple[StoredCrop, int]:
     """Return a region as a straightened greyscale crop, and its width when it is scaled to `height`.
 
     To save memory, the crop is scaled down to about `height`. If `jitter` is not 0, a quadrilateral gets a
-    margin of `jitter` × its height on every side, so that its edges can be moved later.
+    margin of `jitter` × its height on every side, so that its edges can be moved later. A tall crop gets
+    `turns` quarter turns anticlockwise.
     """
     pixels = to_grey(straighten_region(image, outline))
+    if turns and height >= LONG_ASPECT_RATIO * prepared_width(len(pixels), pixels.shape[1], height):
+        pixels = np.ascontiguousarray(np.rot90(pixels, turns))
+        outline = np.roll(outline, -turns, axis=0)
     crop_height, crop_width = pixels.shape
     width = prepared_width(crop_height, crop_width, height)
     if not (jitter and len(outline) == 4):

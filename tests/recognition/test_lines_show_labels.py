@@ -86,6 +86,18 @@ def test_boxes_that_start_anywhere_are_cut_out_upright(caplog):
     assert turns_of_crops(boxes, corners="from_top_left") == [2, 2, 0, 0, 3]
 
 
+@pytest.mark.parametrize(("sideways", "turns"), [("down", 3), ("up", 1)])
+def test_a_tall_box_whose_corners_show_no_direction_is_turned_as_declared(sideways, turns, caplog):
+    boxes = [("a long line", turns, turns), ("STOP", 0, 0), ("1", 0, 0), ("its own way", -turns % 4, 0)]
+    with pytest.raises(InputError, match=r"1 of 4 regions are tall, such as .*region 1.*`sideways: down`"):
+        turns_of_crops(boxes)
+    assert turns_of_crops(boxes, sideways=sideways) == [0] * 4
+    assert turns_of_crops(boxes, sideways=sideways, jitter=0.001) == [0] * 4
+    assert turns_of_crops(boxes, sideways="unturned") == [turns, 0, 0, 0]
+    assert turns_of_crops(boxes[:2] + [boxes[1]] * 8) == [turns] + [0] * 9
+    assert "1 of 10 regions are tall" in caplog.text
+
+
 def test_the_name_of_a_class_is_not_learnt_as_a_transcription():
     with pytest.raises(InputError, match=r"every region .* has the text 'Text'; .*`text_field`"):
         turns_of_crops([("Text", 0, 0)] * 2)
