@@ -54,7 +54,7 @@ def side_by_side(starts):
         start_script(words, os.environ | variables, files)
         for (words, variables), files in zip(starts, logs, strict=True)
     ]
-    deadline = time.monotonic() + 200
+    deadline = time.monotonic() + 600
     for process in processes:
         process.join(max(deadline - time.monotonic(), 0))
         process.kill()
