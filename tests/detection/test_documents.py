@@ -70,6 +70,13 @@ def test_text_is_found_at_any_size_unless_the_size_is_forced(page):
     assert not finds_all(labrig.Predictor(InkJoiner(), rescale=False), image, boxes)
 
 
+def test_a_thin_strip_is_not_enlarged_far_beyond_the_sizes_that_were_tested():
+    detector = InkJoiner(zoom=4)  # It finds the test words whole even at the largest size.
+    image, boxes = printed(200, 24, 1, corner=(10, 0))
+    assert finds_all(labrig.Predictor(detector), image, boxes)
+    assert not finds_all(labrig.Predictor(detector, rescale=False), image, boxes)
+
+
 def test_an_image_like_validations_takes_one_pass_and_blank_paper_no_more():
     detector = InkJoiner()
     predictor, (image, _) = labrig.Predictor(detector), printed(256, 300, 7)

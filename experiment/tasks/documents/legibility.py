@@ -13,6 +13,9 @@ from structure.detection.shapes import RegionGeometry
 WORDS = ("Overnight", "2041.38", "HARBOUR")  # Each gets a line, which suits detectors of words and of lines.
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)
 HALF_STEP = 2**0.25  # Each size is about √2 times the previous one, so this factor is half a step.
+# A model that passes the largest size is trusted up to this many times that size. Larger text is too costly
+# to test, and every network breaks text into fragments from some height on.
+UNTESTED_REACH = 2
 MIN_IOU = 0.5  # Words count as found from this mean IoU (intersection over union).
 # A font size is good, or usable, if its IoU is at least this fraction of the IoU at the model's best size.
 GOOD_IOU_FRACTION = 0.9
@@ -48,8 +51,8 @@ def measure_legibility(detector: Detector) -> Legibility | None:
     usable = np.flatnonzero(overlaps >= USABLE_IOU_FRACTION * overlaps.max())
 
     def height_above(index: int) -> float:
-        """Return the text height half-way to the next font size, or infinity for the largest size tested."""
-        return math.inf if index == len(SIZES) - 1 else heights[index] * HALF_STEP
+        """Return the text height up to which the result for the font size `SIZES[index]` is trusted."""
+        return heights[index] * (UNTESTED_REACH if index == len(SIZES) - 1 else HALF_STEP)
 
     return Legibility(
         min_height=heights[good[0]] / HALF_STEP,
