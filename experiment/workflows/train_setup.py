@@ -35,6 +35,7 @@ from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training, set_declared_modes
 from experiment.model.peft_layers import require_trainable_adapter
+from experiment.model.unset_tensors import UnsetTensors
 from experiment.model.weights import load_pretrained, load_strictly
 from experiment.provenance.record import MadeFrom
 from experiment.provenance.sources import Sources
@@ -90,8 +91,11 @@ def build_setup(
     disabled = [name for name, section in sections.items() if not section.enabled]
     paging = paging_for(config, group)
     earlier = group.run_on_main(lambda: read_manifest(start.source_run))
-    with group.main_process_first(), splitting_as_in(earlier):
+    unset = UnsetTensors()
+    loads_weights = start.path or config.settings.train.checkpoint.weights
+    with group.main_process_first(), splitting_as_in(earlier), unset.watching(not loads_weights):
         experiment = config.build(paging, **dict.fromkeys(disabled, None))
+    unset.refuse_in(config.components())
     data = inspect_data(RunData(config, experiment), earlier, start, group)
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
