@@ -79,6 +79,7 @@ class CTCRecognizer(nn.Module):
         width: The number of features of a frame.
         layers: The number of blocks that mix each frame with its neighbours.
         dropout: The rate of dropout after the convolutions and in each block.
+        skip_unknown: Leave out the training lines that have a character outside the `alphabet` file.
     """
 
     labrig_task = "recognition"
@@ -91,6 +92,7 @@ class CTCRecognizer(nn.Module):
         width: PositiveInt = 160,
         layers: NonNegativeInt = 3,
         dropout: Fraction = 0.1,
+        skip_unknown: bool = False,
     ) -> None:
         """Build a CTC recogniser for lines `height` pixels high, with `width` features per time step.
 
@@ -98,6 +100,7 @@ class CTCRecognizer(nn.Module):
         """
         super().__init__()
         self.alphabet_file = alphabet
+        self.skip_unknown = skip_unknown
         self.height = height
         self.network = LineNetwork(height, channels, width, layers, dropout)
         self.head = CharacterHead(width)
@@ -165,7 +168,15 @@ class CTCRecognizer(nn.Module):
     def choose_alphabet(self, batch: dict[str, Any]) -> str:
         """Return a new model's alphabet: the `alphabet` file, or the dataset's and inherited characters."""
         if self.alphabet_file:
-            return read_alphabet(self.alphabet_file)
+            alphabet = read_alphabet(self.alphabet_file)
+            counts = batch.get("characters", {})
+            if not self.skip_unknown and (unknown := counts.keys() - set(alphabet)):
+                raise InputError(
+                    "the training labels have characters that the `alphabet` file lacks: "
+                    f"{describe_counts({character: counts[character] for character in unknown})}. Add them "
+                    "to the file, or give the recogniser `skip_unknown: true` to leave out their lines"
+                )
+            return alphabet
         if "characters" not in batch:
             raise InputError("this dataset does not list its characters; give the recogniser an `alphabet`")
         characters = {" ", *batch["characters"], *self.inherited_characters}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import labrig
+from concern.errors import InputError
 from data.recognition.rendered import RenderedLines
 from structure.recognition.network import ContextBlock
 from tests.recognition.test_data import DEJAVU
@@ -95,7 +96,10 @@ def test_a_stopped_run_resumes_to_the_same_bits(project, stopped_at):
 
 def test_characters_outside_a_given_alphabet_are_reported(project):
     write("alphabet.txt", "0\nЖ\nא\nz\n")
-    result = train("structure.builder.model.alphabet=alphabet.txt", "train.steps=4", file=write_experiment())
+    settings = "structure.builder.model.alphabet=alphabet.txt", "train.steps=4"
+    with pytest.raises(InputError, match=r"file lacks: 'ב'.*`skip_unknown: true`"):
+        train(*settings, file=write_experiment())
+    result = train(*settings, "structure.builder.model.skip_unknown=true", file="lines.yaml")
     assert alphabet_of(weights(result.folder)) == " 0zЖא"
     assert "outside the alphabet, so their lines teach nothing: 'ב'" in log(result.folder)
     assert 0 < result.history[0]["left_out"] < 1
