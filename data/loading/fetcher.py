@@ -116,7 +116,7 @@ class Fetcher:
             else:
                 for index in indices:
                     samples.append(dataset[index])
-            return self.collate(samples)
+            content = self.collate(samples)
         except Exception as error:
             name = type(dataset).__name__
             if self.in_batches:
@@ -125,7 +125,19 @@ class Fetcher:
                 )
             if len(samples) < len(indices):
                 reraise_with_note(f"loading sample {indices[len(samples)]} of {name}", error)
+            self.refuse_missing_samples(samples, indices)
             reraise_with_note(f"collating samples {', '.join(map(str, indices))} of {name}", error)
+        if content is None:
+            self.refuse_missing_samples(samples, indices)
+        return content
+
+    def refuse_missing_samples(self, samples: list[Any], indices: list[int]) -> None:
+        """Raise InputError if samples are None, as the reason why they have made no batch."""
+        if missing := [str(index) for index, sample in zip(indices, samples, strict=True) if sample is None]:
+            raise InputError(
+                f"{type(self.dataset).__name__} gave None for the indices {', '.join(missing)}, so there is "
+                "no batch; leave bad samples out of the dataset's list, or make it a stream that skips them"
+            )
 
     def draw_into(self, samples: list[Any], indices: list[int], epoch: int, start: int) -> None:
         """Load `indices` from a dataset that has `draw_sample`, giving each sample its own seeded generator.

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import labrig
+from concern.errors import InputError
 from concern.tensors import to_device
 from data.loading.loader import DataLoader
 from data.loading.sampler import Position
@@ -81,3 +82,22 @@ def test_tensors_move_however_they_are_nested():
         "text",
         True,
     )
+
+
+class Gaps:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return None if index else 1.0
+
+
+@pytest.mark.parametrize("join", [max, lambda kept: max(kept, default=None)])
+def test_samples_that_are_none_are_named_once_they_leave_no_batch(join):
+    def collate(samples):
+        return join(filter(None, samples))
+
+    batches = DataLoader(dataset=Gaps(), batch_size=2, collect_fn=collate).feed(0, False).first_epoch()
+    assert next(batches).content == 1
+    with pytest.raises(InputError, match=r"Gaps gave None for the indices 2, 3.*make it a stream"):
+        next(batches)
