@@ -25,7 +25,7 @@ from concern.files import (
 )
 
 FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
-FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # Looking at a folder makes these.
+FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # A file manager leaves these in a folder that it shows.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2`.
 

@@ -65,7 +65,8 @@ class BroadcastTrace(TorchFunctionMode):
     """A context that follows each matrix of all pairs that broadcasting makes. It changes no result.
 
     Args:
-        inputs: Holds the tensors of the samples. A constant that happens to be as long as they is no target.
+        inputs: The batch. Only tensors that stem from it count, since a constant may happen to have as many
+            entries as the batch has samples.
     """
 
     def __init__(self, inputs: Any) -> None:

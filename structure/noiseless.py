@@ -15,7 +15,7 @@ REAL_DRAWS = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.
 INTEGER_DRAWS = {torch.randint, torch.randint_like}
 LAYERS = {functional.linear, functional.conv1d, functional.conv2d, functional.conv3d}
 AXES_POSITIONS = {torch.flip: 1, Tensor.flip: 1, torch.roll: 2, Tensor.roll: 2}  # This is where `dims` is.
-DETUNING = 1.02
+DETUNING = 1.02  # Each layer's output is multiplied by this, so that no model fits its data exactly.
 MAX_DRAWS = 100_000  # A loop that draws until two numbers differ would otherwise never end.
 
 

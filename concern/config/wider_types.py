@@ -58,7 +58,7 @@ def parameter_types(component: Component, key: str, annotation: Any) -> Accepted
 
 
 def widen(accepted_types: AcceptedTypes, is_library: bool) -> AcceptedTypes:
-    """Return the types of an annotation, and after each one the further types that it stands for.
+    """Return an annotation's `accepted_types`, each followed by the types that may be given in its place.
 
     `is_library` says that the annotation is a library's, which the user cannot correct.
     """

@@ -50,13 +50,14 @@ def is_mostly_right_to_left(texts: Sequence[str], default: bool = False) -> bool
 
 
 def word_order(words: Sequence[str], from_the_right: bool) -> list[int]:
-    """Return the indices that put a line's words in spoken order if they are as printed, and the reverse.
+    """Return the indices that reorder a line's words from printed to spoken order, or back again.
 
     `from_the_right` is the line's direction. Neighbouring words of the other direction keep their own order,
     and so does a number after a left-to-right word, as in "Nova 15".
     """
 
     def kind_of(word: str) -> str:
+        """Return `r` or `l` for a right-to-left or left-to-right word, `d` for a number, or else a space."""
         if any(map(str.isalpha, word)):
             return "r" if is_mostly_right_to_left([word]) else "l"
         return "d" if any(map(str.isdigit, word)) else " "

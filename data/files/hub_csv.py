@@ -100,7 +100,7 @@ class CsvTable:
         return separator, empty_first_lines(content, title_lines)
 
     def split(self, content: str) -> list[TableRow]:
-        """Return the header and the other rows that are not empty. Raise an InputError if there are none."""
+        """Return the header and the non-empty rows below it. Raise an InputError if it has none."""
         header_line = content.lstrip().partition("\n")[0]
         # Spaces may belong to a text, unless the header shows that they follow every separator.
         skip_spaces = 0 < header_line.count(self.separator) == header_line.count(f"{self.separator} ")

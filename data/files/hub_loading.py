@@ -39,7 +39,7 @@ LOADED_FILES: WeakKeyDictionary[Any, "TableFiles"] = WeakKeyDictionary()
 
 
 def adapt_loader(component: Callable[..., Any]) -> Callable[..., Any]:
-    """Return what to call for a component of an experiment: `load_files` for `load_dataset`, else itself."""
+    """Return `load_files` in place of Hugging Face's `load_dataset`, and any other component unchanged."""
     if component is imported_member("datasets.load", "load_dataset"):
         return partial(load_files, component)
     return component
@@ -158,7 +158,7 @@ class CsvFiles(TableFiles):
         return super().are_readable and are_known_options(self.options) and not self.arguments.get("features")
 
     def read(self, text_titles: Collection[str], limit: int | None) -> list[CsvTable]:
-        """Return the table in the first `limit` characters of each file, with the titles of the first."""
+        """Return the table in each file's first `limit` characters, with the first file's titles."""
         with collector_paused():
             tables = [CsvTable(file, self.options, text_titles, limit) for file in self.files]
         for table in tables[1:]:
@@ -166,6 +166,10 @@ class CsvFiles(TableFiles):
         return tables
 
     def prepare(self, text_titles: Collection[str]) -> dict[str, Any]:
+        """Return the arguments with which `load_dataset` keeps texts as typed, above all in `text_titles`.
+
+        Files that pandas would misread are replaced by plain copies.
+        """
         tables = self.read(text_titles, None if self.are_small else INSPECTED_CHARACTERS)
         if not text_titles:
             tables[0].defaults.announce(tables[0].file)
@@ -186,6 +190,7 @@ class CsvFiles(TableFiles):
         return text_options | self.use_copies({table.file: table.as_plain_csv().encode() for table in tables})
 
     def check(self) -> None:
+        """Read every file whole, and raise an InputError for a wrong line or for differing columns."""
         first, *others = self.read((), None)
         for table in others:
             if set(table.titles) != set(first.titles):
@@ -211,6 +216,10 @@ class JsonFiles(TableFiles):
         return read_text(file, encoding_in(self.options))
 
     def prepare(self, text_titles: Collection[str]) -> dict[str, Any]:
+        """Return the arguments for `load_dataset`, which name copies of the files where those are needed.
+
+        A copy is Parquet if the columns `text_titles` must stay texts. Otherwise it lacks a byte order mark.
+        """
         if text_titles:
             contents = {file: as_parquet(self.read(file), file, text_titles) for file in self.files}
             return {"path": "parquet"} | self.use_copies(contents)
@@ -222,6 +231,7 @@ class JsonFiles(TableFiles):
         return self.use_copies({file: self.read(file).encode() for file in files})
 
     def check(self) -> None:
+        """Parse every file whole, and raise an InputError that names the first line which is not JSON."""
         for file in self.files:
             parse_records(self.read(file), file, parse_constant=refuse_constant)
 

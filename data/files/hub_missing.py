@@ -13,7 +13,7 @@ INSPECTED_ROWS = 10_000
 def load_keeping_texts(load_dataset: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """Return the result of `load_dataset`, in whose CSV columns of texts only an empty cell is missing.
 
-    The files are loaded a second time if the first shows that texts may be lost.
+    The files are loaded a second time if the first loading shows that a text such as `NA` may be lost.
     """
     loaded = load_dataset(**arguments)
     splits = list(loaded.values()) if isinstance(loaded, dict) else [loaded]

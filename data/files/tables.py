@@ -93,7 +93,10 @@ def count_title_rows(rows: list[TableRow], *, must_be_set_apart: bool = True) ->
 
 
 def starts_with_header(rows: list[TableRow]) -> bool:
-    """Return whether the first row stands out: below one of its cells are only numbers, or other labels."""
+    """Return whether a table's first row looks like a header.
+
+    It does if one of its cells stands above a column of numbers, or of repeating labels that differ from it.
+    """
     for title, *cells in zip(*(row.cells for row in rows), strict=False):
         are_labels = len(set(cells)) < len(cells) and title not in cells
         if cells and (are_labels or all(map(NUMBER.fullmatch, cells))):

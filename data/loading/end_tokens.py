@@ -15,7 +15,7 @@ NO_TARGET = -100  # This is the label that transformers' losses ignore.
 
 @dataclass
 class EndTokenCollator:
-    """Wraps a `DataCollatorForLanguageModeling`, and gives a label to each text's own padding tokens.
+    """A wrapper of `DataCollatorForLanguageModeling` that keeps the labels of padding tokens inside a text.
 
     That collator ignores every label that equals the padding token. If the tokenizer pads with its end token,
     as GPT-2's and Llama's usually do, the model would never learn to stop.

@@ -19,7 +19,8 @@ class StepwiseOrder(SampledOrder):
     """The order of a sampler that can be asked for each batch's indices only after the step before it.
 
     Attributes:
-        is_stepwise: Whether it is asked so. Otherwise each epoch is drawn as a SampledOrder draws it.
+        is_stepwise: Whether the sampler is asked batch by batch. Otherwise each epoch is drawn as a
+            SampledOrder draws it.
         is_reopened: Whether `read_ahead_on_resume` has already drawn the next batch.
         upcoming: The request for the next batch, once `draw_upcoming` has run, or None at the epoch's end.
     """
@@ -33,7 +34,7 @@ class StepwiseOrder(SampledOrder):
         return self.stepwise(position, share) if self.is_stepwise else super().epoch(position, share)
 
     def stepwise(self, position: Position, share: Share) -> Iterator[BatchRequest]:
-        """Yield the requests for an epoch's batches from `position` on. None is marked as the last.
+        """Yield the requests for an epoch's batches from `position` on, without marking the last one.
 
         The caller must call `draw_upcoming` after each request. `share` says which rank's part to load.
         """
@@ -46,7 +47,10 @@ class StepwiseOrder(SampledOrder):
             yield self.upcoming
 
     def open(self, position: Position, share: Share) -> tuple[int, EpochDraw | None]:
-        """Draw the batch at `position`. Return its checksum, and the draw of its epoch before a resume."""
+        """Start the sampler's epoch, and draw the indices of the batch at `position`.
+
+        Return their checksum, and the record of how the epoch was drawn before a resume, or None without one.
+        """
         epoch, sample = position
         current_state = self.sampler_state()
         earlier = self.start_epoch(epoch)
@@ -84,13 +88,16 @@ class StepwiseOrder(SampledOrder):
 
 
 class StepwiseFeed(SampledFeed):
-    """Supplies training batches in a StepwiseOrder, without workers if the sampler holds the model."""
+    """The feed of a sampler's training batches, which uses no workers if the sampler holds the model."""
 
     order: StepwiseOrder
     has_replayed = False
 
     def look_for_model(self) -> None:
-        """Go on step by step if the sampler holds the trained model, which a hook may have given to it."""
+        """If the sampler holds the trained model, close the workers and ask it for one batch at a time.
+
+        A hook may give the model to the sampler after this feed was built.
+        """
         if not self.holds_model and (path := path_to_model(self.order.sampler)):
             if self.workers:
                 log.info(f"{path} is the model that is trained, so the batches are loaded without workers")

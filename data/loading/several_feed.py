@@ -226,8 +226,8 @@ class SeveralFeed(Feed):
     def read_ahead(self, batch: Batch) -> Batch:
         """Let the loaders of the latest batch read ahead, and return that batch with its final `after`.
 
-        A loader that holds the model does not, if other loaders may be chosen before its next turn, since
-        their steps would make its batch stale. Its next turn then shows whether its pass had ended.
+        A loader that holds the model does not read ahead if other loaders may be chosen before its next turn,
+        since their steps would make its batch stale. Its next turn then shows whether its pass had ended.
         """
         try:
             for name, inner in self.batches.items():
@@ -240,7 +240,10 @@ class SeveralFeed(Feed):
         return self.advance(batch)
 
     def waits(self, feed: Feed, chosen_count: int) -> bool:
-        """Return whether a loader, one of `chosen_count` in the latest batch, does not read ahead."""
+        """Return whether a loader's feed must not read ahead, because its next batch could become stale.
+
+        That is so if it holds the model, and only `chosen_count` of the loaders supplied the latest batch.
+        """
         return feed.holds_model and chosen_count < len(self.feeds)
 
     def read_ahead_on_resume(self, start: Position, share: Share) -> Position:

@@ -16,7 +16,7 @@ COLLATOR_MODULE = "transformers.data.data_collator"
 
 @dataclass
 class TokenLabelCollator:
-    """Wraps a collator of transformers that pads a batch's texts but not their labels, and pads those too.
+    """A wrapper that pads the tokens' labels for a collator of transformers, which pads only the texts.
 
     If the collator makes labels itself, as for a language model, it keeps only those that the samples do not
     ignore.
@@ -47,7 +47,10 @@ class TokenLabelCollator:
         return batch
 
     def padded(self, rows: list[Any], batch: Any) -> Tensor | None:
-        """Return the rows of labels padded as the batch's tokens are, or None if a subclass packed or cut."""
+        """Return the `rows` of labels, padded as the collated batch's tokens are.
+
+        Return None if they do not fit the batch, as when a subclass of the collator packs or cuts the texts.
+        """
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
         if not (isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) == len(rows)):
             return None

@@ -73,7 +73,7 @@ class PlainRows:
                 del self.lines[0]
         self.entries: list[Entry] = []
         self.problems: list[str] = []
-        # Lists that were joined may differ in their separators, so a row without the usual one has its own.
+        # Lists that were joined may differ in their separators, so a row may use another separator.
         usual_pattern = row_pattern(self.separator)
         other_pattern = row_pattern(declared_separator)
         for number, line in self.lines:

@@ -68,7 +68,7 @@ def name_of(label: Any) -> str:
 
 
 def loosen(name: str) -> str:
-    """Return a label's name without what people do not see as a difference: case, outer spaces and form."""
+    """Return a label's name in a form that ignores letter case, outer spaces and how accents are encoded."""
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 

@@ -11,7 +11,10 @@ SHARDING_PACKAGES = ("torch.distributed.fsdp.", "experiment.distributed.")
 
 
 class Communicates(BaseException):
-    """The model has called a collective, whose name is the message. No `except Exception` may catch this."""
+    """The model has called a collective, whose name is the message.
+
+    This is a BaseException, so that an `except Exception` in the model's code does not catch it.
+    """
 
 
 class WithoutCollectives(TorchFunctionMode):

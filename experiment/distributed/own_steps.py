@@ -21,8 +21,8 @@ from concern.shards import is_sharded
 from experiment.distributed.gradients import GradientReducer
 from experiment.distributed.group import Group
 
-FINISHED, AHEAD = -1, -2
-TORCH_GRAD: Any = Tensor.grad
+FINISHED, AHEAD = -1, -2  # These are the values of `Status.request` that are no optimizer's index.
+TORCH_GRAD: Any = Tensor.grad  # This descriptor reaches a parameter's `grad` without being observed.
 
 
 @dataclass
@@ -38,7 +38,7 @@ class GradientState:
 
 
 class Status(NamedTuple):
-    """What a process tells the others when it needs them."""
+    """The message that the processes exchange to agree on which gradients to average."""
 
     # The index of the optimizer whose gradients it reads. Or FINISHED, if it is at an optimizer's step or at
     # the end of `train_step`. Or AHEAD, if it waits for others that have yet to run its backward passes.
@@ -49,7 +49,7 @@ class Status(NamedTuple):
 
 
 class OwnSteps:
-    """Averages the gradients over the processes before the user's code, or an optimizer, gets to see them."""
+    """The runner of a user's `train_step`, which averages the processes' gradients before any read."""
 
     def __init__(self, group: Group, reducer_for: Callable[[Optimizer], GradientReducer | None]) -> None:
         self.group = group
@@ -80,7 +80,7 @@ class OwnSteps:
         self.wait_for_readers()
 
     def add_hook(self, parameter: Tensor) -> None:
-        """Have backward passes report the parameter, even if it is frozen now and is unfrozen in the step."""
+        """Call `on_backward` whenever the parameter gets a gradient, even if it is still frozen now."""
         if parameter.is_floating_point() or parameter.is_complex():
             is_trained = parameter.requires_grad
             parameter.requires_grad_()
@@ -89,10 +89,10 @@ class OwnSteps:
 
     @contextmanager
     def watching(self, is_watching: bool) -> Iterator[None]:
-        """In the block, see every use of a parameter's `grad`, or else none.
+        """In the block, observe every use of a parameter's `grad` if `is_watching`, and otherwise none.
 
         torch has no hook for that. A TorchFunctionMode would see it, but would slow down every other call,
-        and change which kernels some layers choose. So the class Parameter gets a property for the while.
+        and change which kernels some layers choose. So the class Parameter gets a temporary property.
         """
         previous = self.is_watching
         self.set_watching(is_watching)
@@ -102,6 +102,7 @@ class OwnSteps:
             self.set_watching(previous)
 
     def set_watching(self, is_watching: bool) -> None:
+        """Give `nn.Parameter` the property `grad` that observes reads and assignments, or remove it."""
         if is_watching and not self.is_watching:
             nn.Parameter.grad = property(self.read, self.assign, TORCH_GRAD.__delete__)  # type: ignore[assignment]
         elif self.is_watching and not is_watching:
@@ -109,6 +110,7 @@ class OwnSteps:
         self.is_watching = is_watching
 
     def on_backward(self, parameter: Tensor) -> None:
+        """Record that a backward pass has added this process's own gradient to the parameter."""
         if self.is_watching:
             self.gradients[self.owners[parameter]].has_local_part = True
             self.passes[parameter] += 1
@@ -141,9 +143,10 @@ class OwnSteps:
         return statuses
 
     def wait_for_readers(self, stepped: GradientState | None = None) -> list[Status]:
-        """Take part in the averages that other processes ask for, and return all statuses once none does.
+        """Join each averaging that another process asks for, and return all statuses once all have finished.
 
         Only some processes may read a gradient, as when the first logs it or another ran no backward pass.
+        `stepped` is the state of the optimizer whose step comes next, if one does.
         """
         status = Status(FINISHED)
         while True:
@@ -162,7 +165,8 @@ class OwnSteps:
         gradients = self.gradients[index]
         _, _, has_local, has_missed = zip(*self.wait_for_readers(gradients), strict=True)
         weight = gradients.local_weight()
-        if any(has_missed) and not all(has_missed) and not any(has_local):  # Take a reader's edited ones.
+        # If only some processes read the average, they may have edited it, so all take the first reader's.
+        if any(has_missed) and not all(has_missed) and not any(has_local):
             weight = float(self.group.rank == has_missed.index(0))
         self.average(gradients, weight)
         gradients.was_averaged = gradients.has_missed_read = False

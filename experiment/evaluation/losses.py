@@ -18,7 +18,10 @@ class LoaderLosses:
         self.batches.append((result.losses, result.loss_count, len(result.samples)))
 
     def take(self, count: LossCount | Sum | None) -> dict[str, float]:
-        """Return each value as one large batch would give it. `count` is that of a LossWeighting."""
+        """Return the loss and the other values, by name, as one batch of the whole loader would give them.
+
+        `count` says what the loss is a mean over, as in `LossWeighting.count`.
+        """
         # An observed count that is the same for every sample is left out, since it would only add rounding.
         counts_per_sample = {items / samples for _, items, samples in self.batches if samples}
         is_by_samples = isinstance(count, Count) and len(counts_per_sample) == 1

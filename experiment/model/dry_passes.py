@@ -23,7 +23,7 @@ from structure.label_observer import Inconclusive
 
 
 class DryPasses:
-    """Runs a model on samples of one batch, and leaves the model, the batch and the generators unchanged.
+    """Forward passes on samples of one batch, which leave the model, the batch and the generators unchanged.
 
     The methods must be called inside `Parallelism.run_alone`.
     """
@@ -49,7 +49,7 @@ class DryPasses:
             return self.model(batch, training=training)
 
     def fitting_reductions(self) -> list[Reduction] | None:
-        """Return the reductions that give a batch's loss from its parts', or None if no test is possible.
+        """Return the ways to combine the losses of a batch's parts into its loss, or None if untestable.
 
         Single precision is tried first, since it shows smaller errors and is faster on a CPU. Modules with
         children keep their mode at first, since a model may compute a term only in training mode.

@@ -30,7 +30,7 @@ def flattening_collators(loaders: Iterable[Any]) -> list[Any]:
 
 
 def require_separate_texts(collator: Any, passes: DryPasses) -> None:
-    """Raise InputError if the model's outputs for a text that `collator` flattens are not those of the text.
+    """Raise InputError if a text's outputs change when `collator` flattens it into one row with others.
 
     Only some models keep their attention inside each text, and not all number their positions from 0.
     """

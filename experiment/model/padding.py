@@ -30,7 +30,7 @@ def config_with_padding(model: nn.Module) -> Any:
 
 
 def require_known_padding(loaders: Iterable[Any], passes: DryPasses) -> None:
-    """Raise InputError if the model's answers for padded texts depend on a `pad_token_id` that is not theirs.
+    """Raise InputError if the model misreads padded texts because its `pad_token_id` is not their padding.
 
     A decoder that classifies takes its answer from the last token that is not its configuration's padding
     token, whatever the attention mask says.

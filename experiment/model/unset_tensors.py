@@ -1,6 +1,6 @@
 """Finding the parameters and buffers that transformers' `from_pretrained` leaves without a value.
 
-It runs a model's constructor on the meta device, so the constructor's values are lost. Each tensor that the
+That method runs a constructor on the meta device, so the constructor's values are lost. Each tensor that the
 files lack then gets uninitialised memory, which only the model's `_init_weights` fills.
 """
 
@@ -20,13 +20,14 @@ MARK = 0xA5  # Every byte of a tensor has this value until something is written 
 
 
 class UnsetTensors(TorchFunctionMode):
-    """Marks the memory that tensors of the meta device get, to see later whether it was ever written."""
+    """A context that marks the memory which meta tensors get, to see later whether it was ever written."""
 
     def __init__(self) -> None:
         super().__init__()
         self.marked: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function, and fill its result with MARK if it gives memory to a meta tensor."""
         result = function(*args, **kwargs or {})
         if function is torch.empty_like and args and args[0].is_meta and not result.is_meta:
             self.marked.append(result)

@@ -58,7 +58,10 @@ class LossWeighting:
         return "batch" if is_per_batch else None
 
     def observe(self, passes: Callable[[], DryPasses]) -> Finding:
-        """Return what this process can tell of the loss, running the model only if nothing else says it."""
+        """Return this process's Finding of how the losses of batches combine.
+
+        The model is run, in the dry passes that `passes` makes, only if nothing declares the answer.
+        """
         if any(getattr(part, "loss_count", None) for part in self.parts):
             return ["known"]
         if loss_over := self.declaration():
@@ -80,7 +83,7 @@ class LossWeighting:
         return list(reductions)
 
     def settle(self, finding: Finding, group: Group, accumulates: bool) -> bool:
-        """Set `count` from what all the processes observed, and return whether any weighting is right.
+        """Set `count` from what all the processes observed, and return False if no weighting is right.
 
         A loss that gathers from all processes is already that of their whole batch, unless the step
         `accumulates` several. Every process must call this.

@@ -93,7 +93,7 @@ class MasterWeights:
             self.swaps.pop().close()
 
     def current_master(self, parameter: Tensor, state: dict[str, Any]) -> Tensor:
-        """Return a parameter's master weight, with whatever else has been written into the parameter since.
+        """Return a parameter's float32 master weight, after taking over any values that other code has set.
 
         `state` is the optimizer's state for the parameter. It becomes float32 when the master weight is made.
         """

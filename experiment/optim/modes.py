@@ -15,7 +15,7 @@ def has_modes(optimizer: Any) -> bool:
 
 
 class OptimizerMode:
-    """Switches an optimizer between `train()` and `eval()`, which move the weights of the model."""
+    """The mode of an optimizer whose methods `train()` and `eval()` move the weights of the model."""
 
     def __init__(self, optimizer: Any, master_weights: MasterWeights) -> None:
         """Put the optimizer in training mode. Its two methods are wrapped, since a hook may call them too."""

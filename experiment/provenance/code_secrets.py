@@ -62,7 +62,10 @@ def secret_spans(source: str) -> list[Span]:
 
 
 def without_secrets(name: str, content: bytes) -> bytes:
-    """Return the file `name` with a placeholder for each secret. Those are masked in messages from now on."""
+    """Return the `content` of the Python file `name`, with a placeholder in place of each secret.
+
+    The secrets are also masked in messages from now on.
+    """
     source, names = as_text(content), SecretNames()
 
     def hide(secret: str) -> str:
@@ -77,7 +80,7 @@ def variables_in(content: bytes) -> list[str]:
 
 
 def with_secrets(content: bytes, digest: str, original: Path | None) -> bytes | None:
-    """Return a saved file as it was run, which has the `digest`, or None if that cannot be had.
+    """Return a saved Python file with its secrets put back, or None if no attempt has the right `digest`.
 
     Its secrets are looked for in the environment, and in `original`, today's version of the file.
     """

@@ -72,7 +72,7 @@ class SavedBuffers(NamedTuple):
 
 
 class BufferBackup:
-    """Saves the model's buffers before an update, and restores them if the update is skipped.
+    """A copy of the model's buffers from before an update, which is restored if the update is skipped.
 
     A forward pass that produces NaN corrupts running statistics, queues and codebooks, even if the optimizer
     then takes no step. The first update shows which modules and buffers later ones need not look at.
@@ -142,7 +142,10 @@ class BufferBackup:
             saved.others.restore_each_if(condition, saved.other_values)
 
     def narrow(self, changed: set[Place]) -> None:
-        """After the first update, which has `changed` these large buffers, settle what later ones copy."""
+        """Decide, after the first update, which buffers later updates copy and which modules they search.
+
+        `changed` has the large buffers that the first update changed. Other large ones count as constants.
+        """
         self.is_first_update = False
         self.constants = {place: value for place, value in self.large.items() if place not in changed}
         modules = list(self.model.modules())

@@ -91,7 +91,10 @@ class DatasetEdits:
 
 
 def is_saved_otherwise(value: Any) -> bool:
-    """Return whether an object has a `state_dict`. That of a transform which is a module is not saved."""
+    """Return whether checkpoints already hold an object's state, through its `state_dict`.
+
+    A module without parameters is a transform, whose `state_dict` is not saved.
+    """
     if isinstance(value, nn.Module):
         return next(value.parameters(), None) is not None
     return is_hugging_face_stream(value) or (hasattr(type(value), "state_dict") and has_state(value))

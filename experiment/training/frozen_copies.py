@@ -96,6 +96,7 @@ class FrozenCopyCheck:
         return torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
 
     def remember_generator(self, module: nn.Module, args: Any) -> None:
+        """Save the generator's state before a module's forward pass, to see if the pass draws from it."""
         self.generator_states[module] = self.generator_state()
 
     def observe(

@@ -20,7 +20,7 @@ log = logging.getLogger("labrig")
 
 
 class ModelEdits:
-    """Calls the hooks' `after_validation` and `after_train`, and observes whether they change the model.
+    """The caller of the hooks' `after_validation` and `after_train`, which sees if they change the model.
 
     Args:
         user_hooks: The hooks of the experiment file. labrig's own hooks change no weight.

@@ -41,7 +41,10 @@ class Trail:
         self.updates.append((step, epoch, values))
 
     def steps(self, group: Group) -> list[TrailStep]:
-        """Return the remembered steps in order, with the means over the group. Every process must call."""
+        """Return the remembered steps in order, with their values averaged over the processes.
+
+        Every process of the group must call this.
+        """
         means: dict[tuple[int, int], RunningMeans] = {}
         for updates in group.all_gather(list(self.updates)):
             for step, epoch, values in updates:
@@ -53,7 +56,7 @@ class Trail:
     def log(self, logger: RunLogger, group: Group, has_diverged: bool) -> None:
         """Write the remembered steps to output.log. Every process of the group must call this.
 
-        If the run `has_diverged`, those that no row of metrics.jsonl covers yet get a row each.
+        If the run `has_diverged`, each step that no row of metrics.jsonl covers yet gets a row there.
         """
         last_logged_step, _ = logger.last_timing
         for step, epoch, values in self.steps(group):

@@ -14,9 +14,9 @@ from data.detection.formats.regions import LabelledImage, LabelledRegion
 def join_repeated_images(entries: Iterable[LabelledImage], problems: list[str]) -> list[LabelledImage]:
     """Return the entries, with those that hold different regions of one image joined into the first.
 
-    Each would otherwise teach that the others' text is background. Identical entries stay apart, since they
-    make an image count several times. If two entries label the same text differently, a message is added to
-    `problems`.
+    Each entry would otherwise teach that the text of the other entries is background. Identical entries stay
+    apart, since they make an image count several times. If two entries label the same text differently, a
+    message is added to `problems`.
     """
     entries = list(entries)
     indices_by_image: dict[Path, list[int]] = defaultdict(list)
@@ -48,7 +48,7 @@ def labels_of(entry: LabelledImage) -> frozenset[tuple[bytes, str]]:
 
 
 def has_shared_region(first: list[LabelledRegion], second: list[LabelledRegion]) -> bool:
-    """Return whether a region of each list has a bounding box whose IoU with the other's is above 0.5."""
+    """Return whether the bounding boxes of a region in `first` and one in `second` have an IoU above 0.5."""
     for first_region in first:
         for second_region in second:
             polygons = (first_region.polygon, second_region.polygon)

@@ -16,7 +16,7 @@ MIN_SHARED_SAMPLES, MIN_SHARED_FRACTION = 4, 0.01  # Real data has a few duplica
 
 
 class ExcessCheck:
-    """Finds, at the end of the first epoch, a stream that limits each worker or gives them the same samples.
+    """A check, after the first epoch, for a stream that applies a limit or repeats samples in each worker.
 
     The parts only raise the suspicion, since data may have duplicates and files may be equally long. The
     length of the whole stream settles it, and is counted in a throwaway worker.
@@ -43,7 +43,10 @@ class ExcessCheck:
             yield worker, worker_batch
 
     def excess(self) -> str | None:
-        """Return a clause on how the parts exceed the whole stream, or None. All ranks must call it."""
+        """Return words for an error if the workers' parts have more samples than the whole stream, else None.
+
+        All ranks must call this.
+        """
         self.is_done = True
         local_parts = [
             (length, {digest for digest, count in self.digests[worker].items() if count == 1})
@@ -70,7 +73,7 @@ class ExcessCheck:
         return None
 
     def may_have_length(self, length: int) -> bool:
-        """Return whether to count if the whole stream is only as long as one part.
+        """Return whether the whole stream may be as short as one part, `length`, and can be counted.
 
         Without a `len`, only a Hugging Face stream is counted, since another may be readable only once.
         """
