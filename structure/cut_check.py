@@ -35,6 +35,7 @@ GPU_TOLERANCE = (
 MARGIN = 10  # A reduction is ruled out by another whose error is this many times smaller.
 MAX_FACTORS = 3  # A count may combine a mask, an ignored label and class weights.
 OTHER_SEEDS = (1, 2)  # A loss that no reduction fits must be the same with these seeds.
+MAX_SEARCHED_SAMPLES = 16  # No more of a batch's samples are tried to find some that the loss counts.
 KEPT_FRACTION = 1 / 8  # A changed sample keeps this fraction of its labels or of its mask.
 
 
@@ -76,14 +77,41 @@ class CutCheck:
         self.mode = Noiseless()
         self.first_size = min(rows.size, 2)
         self.first = rows.take(range(self.first_size))
-        batch = rows.batch_of(self.first)
-        self.trace = BatchTrace(batch)
-        self.losses = self.losses_of(batch, self.trace)
+        self.trace, self.losses = self.traced_losses(self.first)
+        if not is_counted(self.losses["loss"]):
+            self.first = self.counted_samples()
+            self.trace, self.losses = self.traced_losses(self.first)
         self.tensors = {path: column for path, column in self.first.items() if isinstance(column, Tensor)}
         self.factors = {
             factor: flag for factor, flag in self.trace.factors.items() if self.is_constant(factor)
         }
         self.require_same_loss(rows.batch_of(self.first), self.losses["loss"], seed=1)
+
+    def traced_losses(self, columns: Columns) -> tuple[BatchTrace, dict[str, float]]:
+        """Return the trace of a forward pass on the samples in `columns`, and its loss and terms."""
+        batch = self.rows.batch_of(columns)
+        trace = BatchTrace(batch)
+        return trace, self.losses_of(batch, trace)
+
+    def counted_samples(self) -> Columns:
+        """Return samples to use in place of first ones that a mask leaves nothing of, or else the first ones.
+
+        Later samples of the batch are tried, and then the first samples with one tensor filled with zeros or
+        with ones, which turns a missing target into a present one.
+        """
+        starts = range(self.first_size, min(self.rows.size, MAX_SEARCHED_SAMPLES), self.first_size)
+        candidates = [self.rows.take(range(start, start + self.first_size)) for start in starts]
+        for value, (path, column) in product((0, 1), self.first.items()):
+            # On a GPU, an index that is out of range would end the process.
+            if isinstance(column, Tensor) and (
+                column.is_cpu or not value or path not in self.trace.index_paths
+            ):
+                candidates.append(self.first | {path: torch.full_like(column, value)})
+        for candidate in candidates:
+            with suppress(Inconclusive):
+                if is_counted(self.losses_of(self.rows.batch_of(candidate))["loss"]):
+                    return candidate
+        return self.first
 
     def require_same_loss(self, batch: Any, loss: float, seed: int) -> None:
         """Raise Inconclusive unless the model gives this `loss` for the batch with another seed too."""
@@ -175,16 +203,23 @@ class CutCheck:
         """Return as many samples as the first ones, but with another loss, if such can be found.
 
         Every weighting gives the same mean of two equal losses. So if the batch's last samples are like its
-        first, one of their tensors is halved.
+        first, one of their tensors is halved. If a mask leaves nothing of them, the first samples are used.
         """
-        columns = self.rows.take(range(-self.first_size, 0))
-        halved_columns = (columns | {path: halved(columns[path])} for path in self.tensors)
-        for candidate in chain([columns], halved_columns):
-            with suppress(Inconclusive):
-                loss = self.losses_of(self.rows.batch_of(candidate))["loss"]
-                if math.isfinite(loss) and not math.isclose(loss, self.losses["loss"], rel_tol=CPU_TOLERANCE):
-                    return candidate
-        return columns
+        last = self.rows.take(range(-self.first_size, 0))
+        for columns in (last, self.first):
+            halved_columns = (columns | {path: halved(columns[path])} for path in self.tensors)
+            counted = None
+            for candidate in chain([columns], halved_columns):
+                with suppress(Inconclusive):
+                    loss = self.losses_of(self.rows.batch_of(candidate))["loss"]
+                    if not is_counted(loss):
+                        continue
+                    if not math.isclose(loss, self.losses["loss"], rel_tol=CPU_TOLERANCE):
+                        return candidate
+                    counted = counted or candidate
+            if counted:
+                return counted
+        return last
 
     def changes_of(self, path: KeyPath) -> Iterator[tuple[Callable[[Tensor], Tensor], bool]]:
         """Yield functions that change a sample's tensor at `path` in ways that may change the loss's count.
@@ -217,6 +252,14 @@ class CutCheck:
                     fillings[value] = fillings.get(value) or is_deliberate or value in column
         for value, is_realistic in fillings.items():
             yield partial(mostly_filled, value=value), is_realistic
+
+
+def is_counted(loss: float) -> bool:
+    """Return whether a loss shows that something of its samples counts.
+
+    A mean over nothing is NaN or, with a guarded division, 0. Adding 0 cannot tell a sum from a mean.
+    """
+    return math.isfinite(loss) and loss != 0
 
 
 def halved(values: Tensor) -> Tensor:

@@ -24,6 +24,13 @@ log = logging.getLogger("labrig")
 MAX_LISTED_SAMPLES = 32  # The message about a skipped update lists no more samples than this.
 MAX_QUEUED_UPDATES = 1000  # When this many updates are queued, they are read even without a logging step.
 
+DIVERGED_ADVICE = "Lower the learning rate, set `train.clip_norm`, or look at those samples."
+NEVER_FINITE_ADVICE = (
+    "No update was made, so the learning rate is not the cause. Look for NaN in those samples. Leave out a "
+    "missing target before computing with it, as in `output[mask] - target[mask]`, since masking the result "
+    "leaves NaN in the gradient."
+)
+
 
 class Diverged(RunError):
     """Too many updates in a row were skipped because the loss or the gradient was not finite."""
@@ -142,9 +149,10 @@ class StepMetrics:
         self.skipped += 1
         streak = self.streaks[update.optimizer] = self.streaks.get(update.optimizer, 0) + 1
         if self.non_finite_limit and streak >= self.non_finite_limit:
+            advice = NEVER_FINITE_ADVICE if streak == update.step else DIVERGED_ADVICE
             raise Diverged(
                 f"{streak} updates in a row were not finite, the last at step {update.step}: {cause}. "
-                "Lower the learning rate, set `train.clip_norm`, or look at those samples."
+                + advice
             )
 
     @contextmanager

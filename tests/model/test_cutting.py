@@ -101,6 +101,30 @@ def test_parts_give_the_gradient_and_the_losses_of_the_whole_batch(project, name
     assert_cutting_changes_nothing(Model(compute_loss), targets, extra)
 
 
+def guarded_error(output, targets, mask):
+    mask = mask * ~targets.isnan()
+    return ((output[..., 0] - targets.nan_to_num()).square() * mask).sum() / mask.sum().clamp(min=1)
+
+
+def selected_error(output, targets, _):
+    return functional.mse_loss(output[..., 0][~targets.isnan()], targets[~targets.isnan()])
+
+
+@pytest.mark.parametrize(
+    ("compute_loss", "empty_rows", "has_nan"),
+    [
+        (guarded_error, [0, 1], True),
+        (guarded_error, [2, 3], True),
+        (guarded_error, [0, 1, 2, 3], False),
+        (selected_error, [0, 1, 2, 3], True),
+    ],
+)
+def test_samples_of_which_nothing_counts_do_not_hide_the_count(project, compute_loss, empty_rows, has_nan):
+    mask = MASK.index_fill(0, torch.tensor(empty_rows), False)
+    targets, extra = (TARGETS.where(mask, torch.nan), torch.ones(7, 6)) if has_nan else (TARGETS, mask)
+    assert_cutting_changes_nothing(Model(compute_loss), targets, extra, batch_size=4)
+
+
 def test_the_count_shows_in_one_sample_and_a_layer_of_zeros(project):
     assert_cutting_changes_nothing(Model(masked_bce, scale=0), (CLASSES == 1).float(), MASK, batch_size=1)
 
@@ -266,3 +290,11 @@ def test_two_processes_equal_one_and_a_collective_in_validation_is_refused(proje
             assert other["loss"] == pytest.approx(row["loss"], rel=1e-4)
     sharded_loss, plain_loss = (rows(run(name), "dev")[0]["loss"] for name in ("sharded_2", "weighted"))
     assert sharded_loss == pytest.approx(plain_loss, rel=1e-4)
+
+
+def test_a_mask_that_leaves_nan_in_the_gradient_is_not_blamed_on_the_rate(project):
+    model = Model(lambda x, y, _: (x[..., 0] - y).square().nanmean())
+    samples = [{"x": INPUTS[0], "y": TARGETS[0].where(MASK[4], torch.nan), "extra": 0}]
+    settings = {"data_loader": {"dataset": samples, "batch_size": 1}, "scheduler": {"optimizer": "SGD"}}
+    with pytest.raises(labrig.RunError, match="the learning rate is not the cause"):
+        labrig.load({"structure": {"builder": {"model": model}}, "train": settings}).train()
