@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError, UndeclaredError, suggest
 from concern.tensors import is_identical, map_tensors
-from experiment.evaluation.logits import has_no_probabilities, is_trained_as_logits, normalizer_of
+from experiment.evaluation.logits import (
+    has_no_probabilities,
+    is_trained_as_logits,
+    may_change_output,
+    normalizer_of,
+)
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
 from structure.structure import Structure
@@ -44,6 +50,7 @@ class MetricInputs:
         self.may_take_logits = any(map(normalizer_of, parts))
         self.observed_logits: bool | None = None  # whether the loss takes the output as logits, once observed
         self.has_printed_probabilities = False
+        self.has_printed_missing = False
 
     def pairing(self, model: nn.Module, batch: Any) -> Pairing | None:
         """Return how the model's loss aligns output positions with target positions, such as by a shift of 1.
@@ -150,8 +157,11 @@ class MetricInputs:
             )
         return keys[0]
 
-    def arguments_for(self, metric: nn.Module, inputs: OutputAndTarget) -> tuple[Any, Any]:
+    def arguments_for(self, metric: nn.Module, inputs: OutputAndTarget) -> tuple[Any, Any] | None:
         """Return the output and the target in the precision and shape that this metric takes.
+
+        Samples whose target is NaN are left out, and the result is None if no other is left. Classes that are
+        floats, as `BCEWithLogitsLoss` needs them, become integers.
 
         Half precision becomes float32, and narrow integers beside a float output become int64. A class axis
         that comes last, as in (N, T, C), is moved to give (N, C, T). An output of shape (N, 1) becomes (N,)
@@ -167,6 +177,13 @@ class MetricInputs:
             output = output.movedim(-1, 1)
         elif target.ndim == 1 and output.shape == (len(target), 1):
             output = output.squeeze(1)
+        if target.is_floating_point() and is_torchmetrics(type(metric)) and not may_change_output(metric):
+            if target.ndim and output.shape[:1] == target.shape[:1] and target.isnan().any():
+                output, target = self.without_missing(output, target)
+                if not len(target):
+                    return None
+            if any(map(normalizer_of, metric.modules())) and not target.frac().any():
+                target = target.long()
         ignores_nothing = any(vars(part).get("ignore_index", NO_TARGET) is None for part in metric.modules())
         if ignores_nothing and target.dtype == torch.int64 and (target == NO_TARGET).any():
             raise InputError(
@@ -174,6 +191,14 @@ class MetricInputs:
                 f"give it `ignore_index: {NO_TARGET}`"
             )
         return output, target
+
+    def without_missing(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output and the target without the samples whose whole target is NaN."""
+        is_missing = target.isnan().reshape(len(target), -1).all(dim=1)
+        if is_missing.any() and not self.has_printed_missing:
+            self.has_printed_missing = True
+            log.info("the metrics leave out the samples whose target is NaN")
+        return output[~is_missing.to(output.device)], target[~is_missing]
 
     def has_classes_last(self, metric: nn.Module, inputs: OutputAndTarget) -> bool:
         """Return whether the output holds the metric's classes on its last axis, as a sequence's logits do.

@@ -138,7 +138,8 @@ class MetricPass:
             for guard in self.guards[name]:
                 guard.take_as_logits()
         try:
-            metric.update(*self.inputs.arguments_for(metric, inputs))
+            if arguments := self.inputs.arguments_for(metric, inputs):
+                metric.update(*arguments)
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
             if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
                 raise

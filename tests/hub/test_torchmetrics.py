@@ -87,6 +87,22 @@ def scored(model, samples, measurer, structure=None, monitor=None, **builder):
     return labrig.load(experiment, {"name": "scored"}).train().scores["dev"]
 
 
+def test_classes_may_be_floats_and_samples_without_a_target_are_left_out(project):
+    inputs, model = torch.linspace(-3, 3, 12)[:, None], nn.Linear(1, 1)
+    targets = torch.tensor([0, 1, torch.nan, 0, *[torch.nan] * 4, 1, 0, 1, 1])
+    metrics = {"ap": torchmetrics.AveragePrecision("binary"), "mse": torchmetrics.MeanSquaredError()}
+    scores = scored(
+        model,
+        list(zip(inputs, targets, strict=True)),
+        torchmetrics.MetricCollection(metrics),
+        monitor="ap",
+        loss=lambda output, _: output.mean(),
+    )
+    logits, labels = model(inputs).detach()[~targets.isnan(), 0], targets[~targets.isnan()]
+    expected = {"ap": metrics["ap"](logits.sigmoid(), labels.long()), "mse": metrics["mse"](logits, labels)}
+    assert scores == pytest.approx({name: float(score) for name, score in expected.items()})
+
+
 def test_a_collection_gives_the_whole_sets_scores_and_one_for_each_class(thirds):
     result = train(file=thirds)
     x = torch.randn(37, 2, generator=torch.Generator().manual_seed(37))
