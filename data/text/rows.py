@@ -42,6 +42,7 @@ def tokenize_rows(
     keep: Sequence[str] | None = None,
     label: str | None = None,
     label_names: Sequence[str] | None = None,
+    add_end_token: bool = False,
 ) -> Any:
     """Return a Hugging Face dataset with its text replaced by tokens. Rows without a token are dropped.
 
@@ -57,11 +58,18 @@ def tokenize_rows(
         keep: The other columns to keep. By default only `label` or `labels` is kept.
         label: The column of labels, if it has another name. It is renamed to `label`.
         label_names: The values that occur in the label column. The first becomes class 0, and so on.
+        add_end_token: Whether to end each text that is not cut with the tokenizer's end token, from which a
+            language model learns to stop.
     """
     rows: Any = dataset
     refuse_several_splits(rows)
     if not is_hugging_face_instance(rows, "Dataset", "IterableDataset"):
         raise InputError(f"`dataset` must be one of Hugging Face's, not a {type(rows).__name__}")
+    end_token = getattr(tokenizer, "eos_token_id", None) if add_end_token else None
+    if add_end_token and end_token is None:
+        raise InputError(
+            "`add_end_token` needs a tokenizer with an end token; give the tokenizer an `eos_token`"
+        )
     text_arguments = {"text": text, "text_pair": text_pair, "text_target": text_target}
     text_columns = {argument: column for argument, column in text_arguments.items() if column}
     default_label_columns = LABEL_COLUMNS if label_names else ()
@@ -102,6 +110,7 @@ def tokenize_rows(
         "max_length": max_length,
         "source_columns": source_columns,
         "label_numbers": {name: number for number, name in enumerate(label_names or ())},
+        "end_token": end_token,
     }
     dropped_columns = [column for column in columns if source_columns.get(column) != column]
     tokenize = partial(tokenize_batch, **batch_arguments)
@@ -215,6 +224,7 @@ def tokenize_batch(
     max_length: int | None,
     source_columns: dict[str, str],
     label_numbers: dict[str, int],
+    end_token: int | None,
 ) -> dict[str, list[Any]]:
     """Tokenize a batch of rows for `datasets`' `map`, and convert its labels to numbers.
 
@@ -230,6 +240,7 @@ def tokenize_batch(
         max_length: A longer row is truncated to this many tokens. None means the tokenizer's limit.
         source_columns: Maps each result column other than the tokens to the column of `rows` to copy.
         label_numbers: The class number for each label name. It is empty if the labels are numbers already.
+        end_token: The token to append to each text, or None to append none.
     """
 
     def convert_column(column: str, convert: Callable[[Any], Any]) -> list[Any]:
@@ -254,9 +265,27 @@ def tokenize_batch(
     tokens = dict(tokenizer(**texts, truncation=True, max_length=max_length))
     result |= tokens
     result[ROW_COLUMN] = list(indices or range(len(tokens["input_ids"])))
-    result[CUT_COLUMN] = find_cut_rows(tokenizer, texts, tokens, length_limit(tokenizer, max_length))
+    limit = length_limit(tokenizer, max_length)
+    result[CUT_COLUMN] = find_cut_rows(tokenizer, texts, tokens, limit)
+    if end_token is not None:
+        append_end_token(tokens, end_token, limit)
     filled_positions = [position for position, ids in enumerate(result["input_ids"]) if ids]
     return {name: [values[position] for position in filled_positions] for name, values in result.items()}
+
+
+def append_end_token(tokens: dict[str, Any], end_token: int, limit: float) -> None:
+    """Append `end_token` to each row of a tokenizer's result that has room for it and does not end with it.
+
+    The token goes to the `labels` if there are any, since the model learns to write those.
+    """
+    name = "labels" if "labels" in tokens else "input_ids"
+    # A column such as the attention mask has a value for each input token, and repeats its last one.
+    parallel_names = [] if name == "labels" else tokens.keys() - {name}
+    for row, ids in enumerate(tokens[name]):
+        if 0 < len(ids) < limit and ids[-1] != end_token:
+            ids.append(end_token)
+            for parallel_name in parallel_names:
+                tokens[parallel_name][row].append(tokens[parallel_name][row][-1])
 
 
 def find_cut_rows(

@@ -63,6 +63,23 @@ def test_rows_are_recognised_in_another_table(datasets):
     assert count_overlap(first, second).record() == {"count": 2, "exact": True}
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_end_token_is_added_once_and_only_to_a_whole_text(datasets, streaming):
+    class MaskedWords(Words):
+        eos_token_id = 4
+
+        def __call__(self, text, **options):
+            tokens = super().__call__(text, **options)
+            return tokens | {"attention_mask": [[1] * len(ids) for ids in tokens["input_ids"]]}
+
+    table = load(datasets, write_rows("rows.jsonl", ["a bb", "", "a stop", "a a a a"]), streaming)
+    rows = list(tokenize_rows(table, MaskedWords(), add_end_token=True))
+    assert [row["input_ids"] for row in rows] == [[1, 2, 4], [1, 4], [1, 1, 1]]
+    assert [row["attention_mask"] for row in rows] == [[1, 1, 1], [1, 1], [1, 1, 1]]
+    with pytest.raises(InputError, match="give the tokenizer an `eos_token`"):
+        tokenize_rows(table, Words(), add_end_token=True)
+
+
 CUT = """
     define:
       - {name: table, class: datasets.load_dataset, path: json, data_files: "*.jsonl", split: train}
