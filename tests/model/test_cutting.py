@@ -115,7 +115,7 @@ def selected_error(output, targets, _):
     [
         (guarded_error, [0, 1], True),
         (guarded_error, [2, 3], True),
-        (guarded_error, [0, 1, 2, 3], False),
+        (guarded_error, [0, 1], False),
         (selected_error, [0, 1, 2, 3], True),
     ],
 )
