@@ -165,23 +165,25 @@ def reduce_with_users_files(instance: Any) -> tuple[Any, ...]:
     fields = bytes(ForkingPickler.dumps(vars(instance)))
     return unpickle_after_importing, (
         type(instance),
-        list(loaded_files),
+        {file: module.__name__ for file, module in loaded_files.items()},
         list(installed_copies.values()),
         fields,
     )
 
 
 def unpickle_after_importing(
-    dataclass_type: type, files: list[Path], copies: list[SavedCode], fields: bytes
+    dataclass_type: type, files: dict[Path, str], copies: list[SavedCode], fields: bytes
 ) -> Any:
     """Import the user's files in a worker, and then rebuild the dataclass that the main process sent.
 
-    `copies` are the runs' saved code that the main process has imported.
+    `files` has the name of each file's module in the main process, by which the fields refer to it. Here it
+    may get another, since of two files with one name, only one can have it. `copies` are the runs' saved
+    code that the main process has imported.
     """
     import_errors = []
-    for file in files:
+    for file, name in files.items():
         try:
-            import_file(file)
+            sys.modules[name] = import_file(file)
         except Exception as error:  # A file of an earlier experiment may since have been deleted or edited.
             import_errors.append(error)
     for saved_code in copies:
