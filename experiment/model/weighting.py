@@ -80,6 +80,9 @@ class LossWeighting:
             return str(collective)
         if reductions is None:
             return ["known"] if use else None
+        # If the parts' losses were too alike to tell a count from the samples, the labels' use decides.
+        if use and "samples" in reductions and any(isinstance(reduction, Count) for reduction in reductions):
+            return ["known"]
         return list(reductions)
 
     def settle(self, finding: Finding, group: Group, accumulates: bool) -> bool:
