@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 # Tests run side by side. Those about threads ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["PYTHONHASHSEED"] = "0"  # A forked command would otherwise restart, and import everything again.
 
 
 @pytest.hookimpl(wrapper=True)
