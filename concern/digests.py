@@ -124,7 +124,7 @@ def array_bytes(array: torch.Tensor | np.ndarray) -> np.ndarray:
         # A one-element tensor is contiguous whatever its stride, but `view` requires a stride of 1.
         if row.stride() != (1,):
             row = row.clone(memory_format=torch.contiguous_format)
-        return row.view(torch.uint8).numpy()
+        return np.from_dlpack(row.view(torch.uint8))  # `numpy()` would forbid resizing the tensor for good.
     array = np.ascontiguousarray(array).reshape(-1)
     if array.dtype.hasobject:
         array = np.array([digest(item) for item in array.tolist()], np.uint32)
