@@ -22,6 +22,7 @@ from experiment.inference.preparation import datasets_in
 from experiment.model.db_calls import output_call
 from experiment.model.forward import autocast
 from experiment.model.modes import switch_to_eval_mode
+from experiment.model.observers import stop_observers
 from structure.joined import users_module
 
 
@@ -59,6 +60,7 @@ class LoadedModel:
             # ones.
             return switch_to_eval_mode(model.to("meta"))
         load_weights(model, checkpoint, self.source.weights, self.config)
+        stop_observers(model)
         return switch_to_eval_mode(model)
 
     @property

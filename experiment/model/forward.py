@@ -12,6 +12,7 @@ from concern.errors import InputError
 from concern.seeding import CPU
 from concern.tensors import to_device
 from data.loading.feeds import Batch
+from experiment.model.observers import stop_observers
 from experiment.run.metrics import ROW_KEYS, metric_name
 from structure.batch_counts import Count, Sum
 
@@ -104,9 +105,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Run the block in eval mode and without gradients, and then give each module its earlier mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
+    quantizers = stop_observers(model)
     try:
         with torch.no_grad():
             yield
     finally:
         for module, training in modes:
             module.training = training
+        for quantizer in quantizers:
+            quantizer.enable_observer()
