@@ -31,6 +31,10 @@ SIGMOID_METRICS = (
     "MultilabelRankingAveragePrecision",
 )
 SOFTMAX_METRICS = ("MulticlassPrecisionRecallCurve", "MulticlassCalibrationError", "MulticlassHingeLoss")
+# Unless these are given `thresholds`, their scores depend only on the order of the probabilities.
+ORDER_METRICS = tuple(
+    task + score for task in ("Binary", "Multilabel", "Multiclass") for score in ("AUROC", "AveragePrecision")
+)
 
 LOSSES_OF_LOGITS = {
     functional.binary_cross_entropy_with_logits,
@@ -49,17 +53,37 @@ def has_no_probabilities(values: Tensor) -> bool:
     return bool(((values < -ROUNDING) | (values > 1 + ROUNDING)).any())
 
 
+def squash(log_odds: Tensor) -> Tensor:
+    """Return values between 0 and 1 in the same order. A sigmoid would round all from about 17 up to 1."""
+    return log_odds.double().atan() / torch.pi + 0.5
+
+
+def squash_classes(logits: Tensor) -> Tensor:
+    """Return values between 0 and 1 in the order of the softmax over axis 1, even where that rounds to 1."""
+    logs = logits.double().log_softmax(1)
+    likeliest = logs.argmax(1, keepdim=True)
+    others = logs.scatter(1, likeliest, -torch.inf).logsumexp(1, keepdim=True)
+    return squash(logs - (-logs.exp()).log1p().scatter(1, likeliest, others))
+
+
 def normalizer_of(metric: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """Return the function that a metric's own `update` applies to logits, or None if it applies none."""
+    """Return the function that a metric's own `update` applies to logits, or None if it applies none.
+
+    For a metric of the order alone, return a function that gives the same order without rounding to 0 or 1.
+    """
     library = sys.modules.get("torchmetrics.classification")
     # A user's `update` may convert the logits itself.
     if library is None or not getattr(type(metric), "update", print).__module__.startswith("torchmetrics."):
         return None
-    if isinstance(metric, tuple(getattr(library, name) for name in SOFTMAX_METRICS)):
-        return partial(torch.softmax, dim=1)
-    takes_sigmoid = vars(metric).get("normalization", "sigmoid") == "sigmoid"
-    if takes_sigmoid and isinstance(metric, tuple(getattr(library, name) for name in SIGMOID_METRICS)):
-        return torch.sigmoid
+
+    def is_among(names: tuple[str, ...]) -> bool:
+        return isinstance(metric, tuple(getattr(library, name) for name in names))
+
+    takes_order = is_among(ORDER_METRICS) and metric.thresholds is None
+    if is_among(SOFTMAX_METRICS):
+        return squash_classes if takes_order else partial(torch.softmax, dim=1)
+    if vars(metric).get("normalization", "sigmoid") == "sigmoid" and is_among(SIGMOID_METRICS):
+        return squash if takes_order else torch.sigmoid
     return None
 
 
@@ -104,6 +128,8 @@ class LogitGuard:
             self.has_floats = True
             if has_no_probabilities(self.counted_values(preds, target)):
                 self.take_as_logits()
+                if self.normalize in (squash, squash_classes):  # The metric applies any other itself.
+                    as_logits = self.normalize(preds)
             else:
                 as_logits, as_probabilities = self.normalize(preds), preds.clamp(0, 1)
         if self.for_logits is None:

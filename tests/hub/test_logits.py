@@ -99,3 +99,21 @@ def test_the_loss_or_the_key_settles_outputs_that_all_lie_between_0_and_1(projec
     assert accuracy(Scaled(eval_sigmoid=True), [-2.0, -0.1, 0.1, 3.0], "BCEWithLogitsLoss") == 1
     with pytest.raises(labrig.InputError, match=r"`structure\.logits` is false"):
         accuracy(Scaled(), [-2.0, 0.1, 0.2, 0.3], "MSELoss", logits=False)
+
+
+@pytest.mark.parametrize("score", ["AUROC", "AveragePrecision"])
+def test_logits_that_saturate_keep_their_order(score):
+    logits = torch.tensor([0.5, -300.0, -200.0, 40.0, 98.0, 99.0, 100.0, 800.0])
+    target = torch.tensor([0, 0, 1, 0, 1, 0, 1, 1])
+    binary = getattr(classification, "Binary" + score)
+    expected = binary()(logits.argsort().argsort() / 8, target).item()
+    multilabel = getattr(classification, "Multilabel" + score)(2)
+    multiclass = getattr(classification, "Multiclass" + score)(2, average="none")
+    for size in (1, 8):
+        both = logits[:, None].repeat(1, 2), target[:, None].repeat(1, 2)
+        scores = [
+            *in_batches(binary(), logits, target, size).values(),
+            *in_batches(multilabel, *both, size).values(),
+            [*in_batches(multiclass, torch.stack([-logits, logits], 1), target, size).values()][-1],
+        ]
+        assert scores == pytest.approx([expected] * 3)
