@@ -112,6 +112,8 @@ class ImageDataset(ProcessedDataset):
         self.labels = Labels(image_check.keep_readable(chain(*parts)))
         if self.labels.untangle_boxes():
             log.info("the boxes list their corners row by row, so the last two of each are swapped")
+        if count := self.labels.mend_crossed_boxes():
+            log.info(f"the corners of {count} of the boxes are out of order, so they are reordered")
         self.left_out_rows = image_check.read_errors
         self.orientations = image_check.choose_orientations()
         self.ignore_text = ignore_text

@@ -42,8 +42,7 @@ class Labels:
     def untangle_boxes(self) -> bool:
         """Swap the last two corners of each box that crosses itself, if most boxes do. Return True if so.
 
-        Such a dataset lists the corners row by row: top left, top right, bottom left and bottom right. A
-        single crossed box is a slip instead, which `labrig check --data` names.
+        Such a dataset lists the corners row by row: top left, top right, bottom left and bottom right.
         """
         coordinates = np.frombuffer(self.coordinates, np.float32)
         ends = np.frombuffer(self.coordinate_ends, np.int64)
@@ -62,6 +61,27 @@ class Labels:
         crossed_starts = starts[is_crossed(starts)][:, None]
         coordinates[crossed_starts + np.arange(4, 8)] = coordinates[crossed_starts + np.array([6, 7, 4, 5])]
         return True
+
+    def mend_crossed_boxes(self) -> int:
+        """Reorder the corners of each box that crosses itself only by their order. Return how many did.
+
+        Reordered, they must be nearly a parallelogram. Otherwise a coordinate may be mistyped instead, which
+        `labrig check --data` names.
+        """
+        points = np.frombuffer(self.coordinates, np.complex64)
+        ends = np.frombuffer(self.coordinate_ends, np.int64) // 2
+        starts = ends[:-1][np.diff(ends) == 4][:, None]
+        count = 0
+        for order in ([0, 1, 3, 2], [0, 2, 1, 3]):
+            corners = points[starts + order]
+            sides = np.roll(corners, -1, axis=1) - corners
+            length = np.abs(sides).max(axis=1)
+            areas = np.abs((sides.conj() * np.roll(sides, -1, axis=1)).imag).min(axis=1)
+            # Opposite sides differ by less than half the box's height, which is its area over its length.
+            is_box = np.abs(sides[:, 0] + sides[:, 2]) * length < areas / 2
+            points[starts[is_box] + np.arange(4)] = corners[is_box]
+            count += int(is_box.sum())
+        return count
 
     def __len__(self) -> int:
         return len(self.images)

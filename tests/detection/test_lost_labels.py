@@ -150,3 +150,10 @@ def test_labels_follow_an_image_that_was_resized(size, keys, corner):
     document = {"imageWidth": size[0], "imageHeight": size[1], "shapes": [{"points": BOX}]}
     ((points, _),) = read({"a.png": None, "a.json": document}, **keys)["a.png"]
     assert points[2] == corner
+
+
+def test_a_box_with_its_corners_out_of_order_is_mended_unless_a_number_may_be_mistyped():
+    mistyped = [[20, 10], [120, 10], [12, 30], [20, 30]]
+    boxes = [BOX] * 3 + [[BOX[index] for index in order] for order in ([0, 1, 3, 2], [0, 2, 1, 3])]
+    rows = "\n".join("".join(f"{x},{y}," for x, y in box) + "word" for box in [*boxes, mistyped])
+    assert read({"a.png": None, "a.txt": rows})["a.png"] == [(BOX, "word")] * 5 + [(mistyped, "word")]
