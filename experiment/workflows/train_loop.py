@@ -24,8 +24,10 @@ from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
 from experiment.model.dry_passes import DryPasses
 from experiment.model.flattening import flattening_collators, require_separate_texts
+from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
 from experiment.model.modes import ChangedModes
 from experiment.model.padding import config_with_padding, require_known_padding
+from experiment.model.peft_layers import has_peft_layers
 from experiment.model.weighting import LossWeighting
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.errors import OptimizerError, errors_under
@@ -322,8 +324,11 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         loaders = [*setup.settings.data_loader.by_name().values()]
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
-        if config_with_padding(setup.model):
+        if config := config_with_padding(setup.model):
+            require_balancing_switch(setup.model, config)
             dry_checks.append(partial(require_known_padding, loaders))
+        if has_peft_layers(setup.model):
+            dry_checks.append(require_called_adapters)
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
     if not can_trace_step(setup):
         dry_checks.append(DryPasses.require_paired)

@@ -70,3 +70,46 @@ def test_a_decoder_never_classifies_a_text_by_its_padding(project):
     assert result.scores["dev"]["loss"] == pytest.approx(sum(alone) / 4)
     tokenizer.padding_side = "left"  # The last token is then never padding.
     assert train(classifier(3), batched).status == "finished"
+
+
+class Attending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = torch.nn.MultiheadAttention(4, 2)
+        self.head, self.unreached = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+
+    def forward(self, x):
+        logits = self.head(self.attention(x, x, x)[0])
+        return {"loss": logits.square().mean(), "logits": logits}
+
+
+def test_an_adapter_that_the_model_bypasses_is_named(project):
+    import peft
+
+    def adapted(*layers):
+        return peft.get_peft_model(Attending(), peft.LoraConfig(r=2, target_modules=list(layers)))
+
+    loader = {"dataset": [{"x": torch.ones(3, 4)}] * 2}
+    with pytest.raises(InputError, match=r"weights of \S*attention.out_proj\S? without calling"):
+        train(adapted("out_proj", "head"), loader)
+    assert train(adapted("attention", "head", "unreached"), loader).status == "finished"
+
+
+def test_a_chosen_balancing_loss_is_never_left_out(project):
+    import transformers
+
+    sizes = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+    def experts(**settings):
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads, **settings))
+
+    ids = torch.tensor(TEXTS[0])
+    loader = {"dataset": [{"input_ids": ids, "labels": ids}] * 2}
+    with pytest.raises(InputError, match="`output_router_logits: true`"):
+        train(experts(router_aux_loss_coef=0.5), loader)
+    for settings in (
+        {"router_aux_loss_coef": 0.5, "output_router_logits": True},
+        {"router_aux_loss_coef": 0.0},
+    ):
+        assert train(experts(**settings), loader).status == "finished"
