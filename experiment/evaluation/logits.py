@@ -98,7 +98,7 @@ def may_change_output(metric: nn.Module) -> bool:
 
 
 class LogitGuard:
-    """Takes over the `update` of one metric, so that it reads all batches of a pass in the same way.
+    """A replacement for one metric's `update`, which takes all batches for logits or all for probabilities.
 
     The metric takes the values for probabilities until they are known to be logits. Meanwhile a copy of it
     takes them for logits, and the metric then goes on from the state of that copy.
@@ -161,7 +161,7 @@ class LogitGuard:
 
 
 def guard_logits(metric: nn.Module, forbids_logits: bool) -> list[LogitGuard]:
-    """Attach a LogitGuard to the metric, or to each metric inside a wrapper, that takes logits."""
+    """Attach a LogitGuard to each metric that takes logits, even inside a wrapper, and return the guards."""
     return [
         LogitGuard(part, normalize, forbids_logits)
         for part in metric.modules()
@@ -185,6 +185,7 @@ class LogitObserver(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Run a torch function, and record whether it is a loss of logits or makes probabilities."""
         tensors = list(tensors_by_path([args, kwargs]).values())
         if func in LOSSES_OF_LOGITS:
             self.loss_inputs.append(tensors[0])

@@ -27,6 +27,7 @@ class UsedParameters(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Run a torch function, and record the parameters among its arguments if it computes a tensor."""
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             self.used.update(item for item in tensors_in([args, kwargs]) if isinstance(item, nn.Parameter))
@@ -36,7 +37,7 @@ class UsedParameters(TorchFunctionMode):
 def require_called_adapters(passes: DryPasses) -> None:
     """Raise InputError if the model computes with an adapted layer's weight, and bypasses its adapter.
 
-    A layer that the batch does not reach at all, such as an expert, is no such case.
+    A layer that the batch does not reach at all, such as an expert, does not count as bypassed.
     """
     layers = dict(tuner_layers(passes.model))
     reached: set[nn.Module] = set()
