@@ -20,6 +20,8 @@ from structure.label_use import DeclaredLabelUse, LabelUse
 
 log = logging.getLogger("labrig")
 
+MULTI_LABEL = "multi_label_classification"  # This is a `problem_type` of transformers.
+
 
 class Keywords(Joined):
     """A model that calls its module with a dict batch as keywords, and reads `loss` and `logits`.
@@ -52,6 +54,9 @@ class Keywords(Joined):
         # A cache for generating text costs memory, and would be filled twice by activation checkpointing.
         self.constants = {"use_cache": False} if "use_cache" in parameters else {}
         self.left_out_names: set[str] = set()
+        self.has_builders_loss = loss is not None
+        problem_type = getattr(getattr(base, "config", None), "problem_type", None)
+        self.needs_float_labels = loss is None and problem_type == MULTI_LABEL
 
     def forward(self, batch: Any, training: bool = True) -> Any:
         """Return `(loss, logits)` in training, and otherwise the logits, which need no labels."""
@@ -139,6 +144,9 @@ class Keywords(Joined):
             keywords["labels"] = keywords.pop("label")  # Most datasets call that column `label`.
             if needs_labels:
                 self.note_once("the batch's `label` is passed as `labels`; `inputs` can name another key")
+        labels = keywords.get("labels")
+        if self.needs_float_labels and isinstance(labels, Tensor) and not labels.is_floating_point():
+            keywords["labels"] = labels.float()  # Binary cross-entropy takes no integers.
         return keywords
 
     def only_accepted(self, keywords: dict[str, Any]) -> dict[str, Any]:

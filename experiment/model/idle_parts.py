@@ -1,5 +1,7 @@
 """Noticing an adapter or a term of the loss that is configured, but takes no part in training."""
 
+import logging
+import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from concern.errors import InputError
+from concern.errors import InputError, nearest
 from concern.tensors import tensors_in
 from experiment.distributed.collectives import Communicates
 from experiment.model.dry_passes import DryPasses
-from experiment.model.peft_layers import has_peft_layers, tuner_layers
+from experiment.model.peft_layers import WRAPPER_PART, has_peft_layers, owners_of, peft_configs, tuner_layers
 from experiment.model.weights import first_few
+from structure.joined import users_module
+
+log = logging.getLogger("labrig")
 
 
 class UsedParameters(TorchFunctionMode):
@@ -66,6 +71,40 @@ def require_called_adapters(passes: DryPasses) -> None:
             f"the model reads the weights of {first_few(bypassed)} without calling the layer, so an adapter "
             "there would learn nothing; take it out of `target_modules`, or list it under `exclude_modules`"
         )
+
+
+def require_known_targets(model: nn.Module) -> None:
+    """Raise InputError if a target of a new LoRA adapter matches no module, but resembles an unadapted layer.
+
+    Another such target only gets a warning, since one list may serve several kinds of model. The targets of
+    a trained adapter and peft's defaults are not the user's choice.
+    """
+    layers = dict(tuner_layers(model))
+    outputs = [part for layer in layers.values() for part in getattr(layer, "lora_B", {}).values()]
+    weights = [part if isinstance(part, Tensor) else getattr(part, "weight", None) for part in outputs]
+    if not weights or any(weight is None or weight.is_meta or weight.any() for weight in weights):
+        return
+    modules = dict(users_module(model).named_modules(remove_duplicate=False))
+    names = [f".{WRAPPER_PART.sub('', name)}" for name in modules]
+    unadapted = [
+        name.split(".")
+        for name, module in modules.items()
+        if any(not weight.requires_grad for weight in module.parameters(recurse=False))
+        and layers.keys().isdisjoint(owners_of(name))
+    ]
+    defaults = sys.modules["peft.utils"].TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.values()
+    for config in peft_configs(model):
+        targets = getattr(config, "target_modules", None)
+        if not isinstance(targets, set | list) or any(set(targets) == set(usual) for usual in defaults):
+            continue
+        for target in sorted(targets):
+            if any(name.endswith(f".{target}") for name in names):
+                continue
+            problem = f"the adapter's `target_modules` has `{target}`, which is no module of the model"
+            endings = {".".join(parts[-1 - target.count(".") :]) for parts in unadapted}
+            if similar := nearest(target, sorted(endings)):
+                raise InputError(f"{problem}; did you mean `{similar}`? If not, take it out of the list")
+            log.warning(problem)
 
 
 def require_balancing_switch(model: Any, config: Any) -> None:

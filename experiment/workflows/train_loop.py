@@ -25,6 +25,7 @@ from experiment.evaluation.plots import plot
 from experiment.model.dry_passes import DryPasses
 from experiment.model.flattening import flattening_collators, require_separate_texts
 from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
+from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
 from experiment.model.modes import ChangedModes
 from experiment.model.padding import config_with_padding, require_known_padding
 from experiment.model.peft_layers import has_peft_layers
@@ -327,6 +328,8 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         if config := config_with_padding(setup.model):
             require_balancing_switch(setup.model, config)
             dry_checks.append(partial(require_known_padding, loaders))
+        if has_library_loss(setup.model) and has_usual_step(setup):
+            dry_checks += [require_fitting_problem_type, require_single_shift]
         if has_peft_layers(setup.model):
             dry_checks.append(require_called_adapters)
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
@@ -340,6 +343,11 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
 
 
+def has_usual_step(setup: Setup) -> bool:
+    """Return whether the Trainer has no `train_step` of its own."""
+    return type(setup.experiment.trainer).train_step is Trainer.train_step
+
+
 def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable[[Any], Any]]:
     """Return the checks of how a model that the builder wrapped uses its labels. Each takes a batch.
 
@@ -351,13 +359,12 @@ def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable
     if not isinstance(model, Joined):
         return []
     has_several_batches = setup.settings.accumulate > 1 or setup.group.size > 1
-    has_usual_step = type(setup.experiment.trainer).train_step is Trainer.train_step
     checks: list[Callable[[Any], Any]] = []
-    if has_usual_step and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
+    if has_usual_step(setup) and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
         checks.append(model.require_count)
     elif setup.parallelism.is_sharded:
         checks.append(model.prepare_count)  # A sharded model cannot be probed during the step.
-    if has_usual_step and scorers and is_metric(setup.experiment.structure.measurer):
+    if has_usual_step(setup) and scorers and is_metric(setup.experiment.structure.measurer):
         checks.append(
             partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
         )

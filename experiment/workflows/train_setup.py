@@ -32,6 +32,7 @@ from experiment.experiment import Experiment
 from experiment.model.activations import activation_checkpointing, checkpoints_with_gradients
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
+from experiment.model.idle_parts import require_known_targets
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training, set_declared_modes
 from experiment.model.peft_layers import require_trainable_adapter
@@ -101,6 +102,8 @@ def build_setup(
     assert settings
 
     model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
+    if not start.is_resume:
+        require_known_targets(model)
     parallelism = choose_parallelism(config, model, group, device)
     parallelism.shard_model(model)
     if start.is_resume:

@@ -31,5 +31,8 @@ def run(arguments: Namespace) -> int:
             export_folder(request, output)
             print_result(f"Wrote {display_path(output)}, which `from_pretrained` opens")
         else:
-            raise InputError(f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`")
+            raise InputError(
+                f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`; "
+                "a folder is written only for a model with `call: keywords`"
+            )
     return 0

@@ -113,3 +113,67 @@ def test_a_chosen_balancing_loss_is_never_left_out(project):
         {"router_aux_loss_coef": 0.0},
     ):
         assert train(experts(**settings), loader).status == "finished"
+
+
+def test_a_misspelt_target_of_a_new_adapter_is_named(project):
+    import peft
+
+    def adapted(*layers):
+        return peft.get_peft_model(Attending(), peft.LoraConfig(r=2, target_modules=list(layers)))
+
+    loader = {"dataset": [{"x": torch.ones(3, 4)}] * 2}
+    with pytest.raises(InputError, match=r"has `haed`.*did you mean `head`"):
+        train(adapted("attention", "haed"), loader)
+    # The list may serve other models too, and a trained adapter keeps the list that it was made with.
+    result = train(adapted("head", "heads", "c_fc"), loader)
+    assert "has `c_fc`, which is no module" in (result.folder / "output.log").read_text()
+    result.module.peft_config["default"].target_modules.add("unreachd")
+    assert train(result.module, loader).status == "finished"
+
+
+def test_labels_are_never_shifted_twice_unless_that_is_declared(project):
+    import transformers
+
+    def trained(labels, **declared):
+        config = transformers.GPT2Config(vocab_size=10, n_embd=8, n_layer=1, n_head=2)
+        builder = {"model": transformers.GPT2LMHeadModel(config), "call": "keywords", **declared}
+        dataset = [{"input_ids": torch.tensor([1, 2, 3, 4, 5, 6, 0]), "labels": torch.tensor(labels)}] * 2
+        return train(None, {"dataset": dataset, "batch_size": 2}, structure={"builder": builder})
+
+    shifted = [-100, 3, 4, 5, 6, 7, -100]
+    with pytest.raises(InputError, match="the token after next"):
+        trained(shifted)
+    assert trained(shifted, label_shift=1).status == "finished"
+    assert trained([-100, 2, 3, 4, 5, 6, -100]).status == "finished"
+
+
+def test_several_whole_labels_for_a_text_train_with_binary_cross_entropy(project):
+    import transformers
+    from torchmetrics.classification import MultilabelAUROC
+
+    def classifier(problem_type):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=10, num_labels=3, problem_type=problem_type, **sizes)
+        return transformers.BertForSequenceClassification(config)
+
+    def loader(labels):
+        rows = [{"input_ids": text, "labels": row} for text, row in zip(ids, labels, strict=True)]
+        return {"dataset": rows, "batch_size": 3}
+
+    ids = torch.arange(1, 9).view(4, 2)
+    labels = torch.tensor([[1, 0, 1], [0, 1, 1], [0, 0, 0], [1, 1, 0]])
+    for problem_type, given in ((None, labels), ("single_label_classification", labels.float())):
+        with pytest.raises(InputError, match="give `problem_type: multi_label_classification`"):
+            train(classifier(problem_type), loader(given))
+
+    builder = {"model": classifier("multi_label_classification"), "call": "keywords"}
+    result = train(
+        None,
+        loader(labels),
+        structure={"builder": builder, "measurer": {"class": MultilabelAUROC, "num_labels": 3}},
+        validation={"loss": True, "data_loaders": {"dev": loader(labels)}},
+    )
+    logits = result.module.eval()(ids).logits.detach()
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
+    expected = [loss.item(), MultilabelAUROC(3)(logits, labels).item()]
+    assert sorted(result.scores["dev"].values()) == pytest.approx(sorted(expected))
