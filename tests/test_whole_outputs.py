@@ -22,6 +22,7 @@ from concern.files import atomically, write_text
 from concern.folders import FILE_LIST, replacing_folder
 from concern.imaging.pictures import PictureFolder
 from experiment.inference.record_files import writing_records
+from experiment.migrations.exports import is_from_unlisted_export
 from labrig.cli import run
 
 
@@ -133,6 +134,22 @@ def test_a_folder_with_a_file_of_the_user_is_not_replaced(tmp_path):
         pytest.fail("the refusal should come before the work")
     assert contents(tmp_path) == {"out/a": "old", "out/notes": "written meanwhile"}
     with replacing_folder(path, is_output=lambda file: file.name == "notes"):
+        pass
+    assert contents(tmp_path) == {}
+
+
+def test_a_model_card_that_the_user_added_to_an_export_is_kept(tmp_path):
+    path = tmp_path / "out"
+    write_folder(path, **{"config.json": "{}", "model.safetensors": "weights"})
+    (path / "README.md").write_text("my card")
+    with (
+        pytest.raises(InputError, match=r"such as `README\.md`"),
+        replacing_folder(path, is_output=is_from_unlisted_export),
+    ):
+        pass
+    assert (path / "README.md").read_text() == "my card"
+    (path / FILE_LIST).unlink()  # Earlier releases wrote no list, and peft wrote a card.
+    with replacing_folder(path, is_output=is_from_unlisted_export):
         pass
     assert contents(tmp_path) == {}
 

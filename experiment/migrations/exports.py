@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from concern.folders import FILE_LIST
+
 FORMAT = 2
 # These are all the files that a folder of transformers or peft had before such folders listed their files.
 UNLISTED_FOLDER_FILES = re.compile(
@@ -22,6 +24,8 @@ UNLISTED_FOLDER_FILES = re.compile(
 
 def is_from_unlisted_export(file: Path) -> bool:
     """Return whether a file may belong to a folder that was exported without a list of its files."""
+    if any((folder / FILE_LIST).exists() for folder in file.parents):
+        return False
     is_in_model_folder = any(file.with_name(name).exists() for name in ("config.json", "adapter_config.json"))
     has_weights = any(file.parent.glob("*model*.safetensors"))
     return is_in_model_folder and has_weights and bool(UNLISTED_FOLDER_FILES.fullmatch(file.name))
