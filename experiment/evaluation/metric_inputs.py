@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from concern.code_origin import is_library_instance
 from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError, UndeclaredError, suggest
 from concern.tensors import is_identical, map_tensors
@@ -33,6 +34,7 @@ class OutputAndTarget(NamedTuple):
     target: Any
     class_axis: int | None  # the output's axis that holds the classes, if the settings or the loss show it
     is_logits: bool = False  # whether the settings or the loss show that the output holds logits
+    indexes: Any = None  # the query that each output belongs to, if a metric of retrieval needs that
 
 
 class MetricInputs:
@@ -51,6 +53,7 @@ class MetricInputs:
         self.observed_logits: bool | None = None  # whether the loss takes the output as logits, once observed
         self.has_printed_probabilities = False
         self.has_printed_missing = False
+        self.needs_indexes = isinstance(structure.measurer, nn.Module) and groups_by_query(structure.measurer)
 
     def pairing(self, model: nn.Module, batch: Any) -> Pairing | None:
         """Return how the model's loss aligns output positions with target positions, such as by a shift of 1.
@@ -73,6 +76,8 @@ class MetricInputs:
         target, pairing = self.target_of(model, batch), self.pairing(model, batch)
         class_axis = self.declared_class_axis or self.class_axis_of_loss(model, pairing)
         is_logits = self.is_known_as_logits(model, batch, output)
+        if self.needs_indexes:
+            return OutputAndTarget(output, target, class_axis, is_logits, query_indexes(batch))
         if pairing is None or not isinstance(output, Tensor) or output.ndim < 2:
             return OutputAndTarget(output, target, class_axis, is_logits)
         length, positions = target.shape[1], pairing.positions_of(output)
@@ -220,6 +225,24 @@ class MetricInputs:
             f"the output has the shape {list(shape)}, so its {classes} classes may be on its second axis "
             "or on its last; set `structure.class_axis` to 1 or -1"
         )
+
+
+def groups_by_query(metric: nn.Module) -> bool:
+    """Return whether a metric, or one inside it, scores retrieval and so takes `indexes`."""
+    return any(
+        is_library_instance(part, "torchmetrics.retrieval.base", "RetrievalMetric")
+        for part in metric.modules()
+    )
+
+
+def query_indexes(batch: Any) -> Any:
+    """Return the batch's `indexes`, which number the query of each output, or raise UndeclaredError."""
+    if isinstance(batch, Mapping) and "indexes" in batch:
+        return batch["indexes"]
+    raise UndeclaredError(
+        f"a retrieval metric must know the query of each sample, but the batch {describe_batch(batch)}; "
+        "make each sample a dict that has its query's number under `indexes`"
+    )
 
 
 def widen_half_precision(tensor: Tensor) -> Tensor:

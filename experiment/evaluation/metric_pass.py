@@ -19,7 +19,7 @@ from concern.errors import InputError
 from concern.tables import score_table
 from experiment.evaluation.logits import guard_logits, may_change_output
 from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of, tracks_extremes
-from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget
+from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget, groups_by_query
 from experiment.evaluation.values import as_floats
 from experiment.run.console import FILE_ONLY
 from experiment.run.directions import Mode
@@ -139,7 +139,8 @@ class MetricPass:
                 guard.take_as_logits()
         try:
             if arguments := self.inputs.arguments_for(metric, inputs):
-                metric.update(*arguments)
+                takes_indexes = inputs.indexes is not None and groups_by_query(metric)
+                metric.update(*arguments, *([inputs.indexes] if takes_indexes else []))
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
             if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
                 raise
