@@ -1,23 +1,25 @@
-"""Giving a transformers classifier the class names of its data, so that an exported folder has them."""
+"""Comparing the class names of a transformers classifier with its data's, and giving it those for export."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from concern.config.plan import Call, calls_in
-from experiment.inference.trained import LoadedModel
+from concern.errors import InputError
+from data.classes import list_names
+from experiment.config import ExperimentConfig
 
 LABEL_COLUMNS = ("labels", "label")
 
 
-def names_in_data(trained: LoadedModel, loader: Call | None) -> Iterator[Sequence[Any]]:
+def names_in_data(config: ExperimentConfig, loader: Call | None) -> Iterator[Sequence[Any]]:
     """Yield each list of class names that a loader's datasets have, starting with the outermost dataset.
 
     `loader` is the loader's constructor call in the config. Names come from the argument `label_names`, from
     a dataset's `classes`, or from the ClassLabel feature of a Hugging Face dataset's label column. No dataset
     is built for this, so only those that are already built are inspected.
     """
-    built = trained.config.construction.built
-    inputs = trained.config.settings.structure.builder.arguments.get("inputs") or {}
+    built = config.construction.built
+    inputs = config.settings.structure.builder.arguments.get("inputs") or {}
     columns = [inputs["labels"]] if "labels" in inputs else list(LABEL_COLUMNS)
     for call in calls_in(loader):
         if isinstance(column := call.arguments.get("label"), str):  # tokenize_rows renames this column.
@@ -31,7 +33,9 @@ def names_in_data(trained: LoadedModel, loader: Call | None) -> Iterator[Sequenc
         yield from (names for names in candidates if isinstance(names, list | tuple))
 
 
-def name_classes(trained: LoadedModel, model_config: Any, candidates: Sequence[Sequence[Any]]) -> list[str]:
+def name_classes(
+    config: ExperimentConfig, model_config: Any, candidates: Sequence[Sequence[Any]]
+) -> list[str]:
     """Set `id2label` and `label2id` in a transformers config to the data's class names, and return the names.
 
     `candidates` are lists of class names, and the first with one name for each of the model's classes is
@@ -43,9 +47,33 @@ def name_classes(trained: LoadedModel, model_config: Any, candidates: Sequence[S
     if not complete_lists:
         return []
     names = complete_lists[0]
-    calls = calls_in(trained.config.settings.structure.builder)
-    if any(call.arguments.get("id2label") for call in calls) and set(names) != set(old_names):
+    if declares_names(config) and set(names) != set(old_names):
         return []
     model_config.id2label = dict(enumerate(names))
     model_config.label2id = {name: number for number, name in enumerate(names)}
     return names
+
+
+def declares_names(config: ExperimentConfig) -> bool:
+    """Return whether the experiment file gives the model an `id2label`."""
+    return any(call.arguments.get("id2label") for call in calls_in(config.settings.structure.builder))
+
+
+def require_same_numbers(
+    config: ExperimentConfig, model_config: Any, candidates: Iterable[Sequence[Any]]
+) -> None:
+    """Raise InputError if a pretrained classifier has the data's classes, but in another order.
+
+    `candidates` are as for `name_classes`. Names are compared without regard to letter case.
+    """
+    known = [str(name) for _, name in sorted((getattr(model_config, "id2label", None) or {}).items())]
+    if not known or declares_names(config):
+        return
+    names = next((list(map(str, names)) for names in candidates if len(names) == len(known)), [])
+    folded_known, folded_names = ([name.casefold() for name in group] for group in (known, names))
+    if folded_names != folded_known and sorted(folded_names) == sorted(folded_known):
+        raise InputError(
+            f"the pretrained model numbers its classes as {list_names(known)}, but the training data as "
+            f"{list_names(names)}, so what it has learnt would count as wrong; number the data as the model "
+            "does, or give the model an `id2label` in the data's order to learn the classes anew"
+        )

@@ -91,10 +91,10 @@ def write_pretrained(
         candidates = [
             facts.get("classes", ()),
             *trained_classes,
-            *names_in_data(trained, choose_loader(trained.config, loader_name)),
+            *names_in_data(trained.config, choose_loader(trained.config, loader_name)),
         ]
         candidates = [names for names in candidates if check.may_have_classes(len(names))]
-        class_names = name_classes(trained, getattr(base, "config", None), candidates)
+        class_names = name_classes(trained.config, getattr(base, "config", None), candidates)
         (folder / f"{FACTS_ENTRY}.json").write_text(facts_text)
         if base is model:
             save_model(model, preprocessors, folder)

@@ -14,6 +14,7 @@ from concern.interval import Interval
 from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
+from data.classes import unite_classes
 from data.loading.feeds import Feed, Resumed
 from data.loading.model_use import feeding
 from data.loading.sampler import Position
@@ -29,14 +30,15 @@ from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
+from experiment.inference.class_names import names_in_data, require_same_numbers
 from experiment.model.activations import activation_checkpointing, checkpoints_with_gradients
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.idle_parts import require_known_targets
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training, set_declared_modes
-from experiment.model.peft_layers import require_trainable_adapter
-from experiment.model.unset_tensors import UnsetTensors
+from experiment.model.peft_layers import refusing_misnamed_adapters, require_trainable_adapter
+from experiment.model.unset_tensors import UnsetTensors, is_pretrained_model
 from experiment.model.weights import load_pretrained, load_strictly
 from experiment.provenance.record import MadeFrom
 from experiment.provenance.sources import Sources
@@ -94,7 +96,13 @@ def build_setup(
     earlier = group.run_on_main(lambda: read_manifest(start.source_run))
     unset = UnsetTensors()
     loads_weights = start.path or config.settings.train.checkpoint.weights
-    with group.main_process_first(), splitting_as_in(earlier), unset.watching(not loads_weights):
+    adapter_check = nullcontext() if loads_weights else refusing_misnamed_adapters()
+    with (
+        group.main_process_first(),
+        splitting_as_in(earlier),
+        unset.watching(not loads_weights),
+        adapter_check,
+    ):
         experiment = config.build(paging, **dict.fromkeys(disabled, None))
     unset.refuse_in(config.components())
     data = inspect_data(RunData(config, experiment), earlier, start, group)
@@ -104,6 +112,8 @@ def build_setup(
     model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
     if not start.is_resume:
         require_known_targets(model)
+    if not loads_weights:
+        require_models_classes(config, settings, model)
     parallelism = choose_parallelism(config, model, group, device)
     parallelism.shard_model(model)
     if start.is_resume:
@@ -177,6 +187,14 @@ def build_setup(
         data=data,
         made_from=replace(config.made_from(sources, model), data=data.record, parent=parent),
     )
+
+
+def require_models_classes(config: ExperimentConfig, settings: TrainSettings, model: nn.Module) -> None:
+    """Raise InputError if a model of transformers numbers the classes otherwise than the training data."""
+    if pretrained := next(filter(is_pretrained_model, model.modules()), None):
+        numberings = [unite_classes([loader.dataset]) for loader in settings.data_loader.by_name().values()]
+        declared = names_in_data(config, config.settings.train.data_loader.call)
+        require_same_numbers(config, pretrained.config, [*numberings, *declared])
 
 
 def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
