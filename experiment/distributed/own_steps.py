@@ -194,13 +194,13 @@ class OwnSteps:
         if not (reducer := self.reducer_for(gradients.optimizer)):
             return
         with self.watching(False), torch.no_grad():
-            own = [parameter.grad for parameter in reducer.parameters]
-            for gradient in own:
+            local_gradients = [parameter.grad for parameter in reducer.parameters]
+            for gradient in local_gradients:
                 if gradient is not None:
                     gradient.mul_(weight)
             reducer.finish(0)
             # The user may keep a gradient, so it must not lie in a bucket, which the next sum overwrites.
-            for parameter, gradient in zip(reducer.parameters, own, strict=True):
+            for parameter, gradient in zip(reducer.parameters, local_gradients, strict=True):
                 if (summed := parameter.grad) is not None and not summed.is_sparse:
                     is_reusable = gradient is not None and not gradient.is_sparse
                     parameter.grad = gradient.copy_(summed) if is_reusable else summed.clone()  # type: ignore[union-attr]

@@ -51,7 +51,7 @@ def require_called_adapters(passes: DryPasses) -> None:
             for layer in layers.values():
                 # An adapter may apply the adapters inside it without calling them.
                 stack.enter_context(
-                    layer.register_forward_pre_hook(lambda it, _: reached.update(it.modules()))
+                    layer.register_forward_pre_hook(lambda module, _: reached.update(module.modules()))
                 )
             batch = passes.rows.small_batch(range(1))
             with UsedParameters() as parameters:

@@ -46,13 +46,15 @@ def require_known_padding(loaders: Iterable[Any], passes: DryPasses) -> None:
         mask[0, 0 if padding.side == "left" else -1] = 0
         word = min({0, 1, 2} - {own_token, padding.token})
         batch = dict(zip(names, (torch.where(mask.bool(), word, padding.token), mask), strict=True))
-        given = answers_for(batch, passes)
+        logits = answers_for(batch, passes)
         config.pad_token_id = padding.token
         try:
-            right = answers_for(batch, passes)
+            right_logits = answers_for(batch, passes)
         finally:
             config.pad_token_id = own_token
-        if right is not None and (given is None or not torch.allclose(given, right, rtol=0.02, atol=1e-5)):
+        if right_logits is not None and (
+            logits is None or not torch.allclose(logits, right_logits, rtol=0.02, atol=1e-5)
+        ):
             raise InputError(
                 f"{model.base_name} finds the end of a text by its `pad_token_id`, which is "
                 f"{'not set' if own_token is None else own_token}, but the texts are padded with the token "
