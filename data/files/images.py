@@ -151,6 +151,18 @@ def warn_if_dark(pixels: np.ndarray, name: object) -> None:
         )
 
 
+def brighten_if_dark(pixels: np.ndarray, name: object) -> np.ndarray:
+    """Return 8-bit pixels, scaled so that the brightest is white if they are almost black, with a warning."""
+    brightest = int(pixels.max())
+    if not 0 < brightest < DARK_LEVEL:
+        return pixels
+    log.warning(
+        f"{name} is almost black, so it is brightened {255 / brightest:.0f} times for reading. "
+        "If it holds 10, 12 or 14 bits in 16, scaling its values up to 65,535 keeps more detail"
+    )
+    return cv2.convertScaleAbs(pixels, alpha=255 / brightest)
+
+
 def warn_if_animated(image: Image.Image, name: object) -> None:
     """Warn that only the first frame of an animation is read, unless `image` is already at a later frame."""
     if image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False) and not image.tell():

@@ -165,6 +165,18 @@ def test_the_predictor_goes_through_pages_and_never_gives_the_first_alone(caplog
     assert "first frame" in caplog.text
 
 
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_a_page_with_fewer_bits_than_its_file_reaches_the_models_with_white_paper(bits, monkeypatch):
+    page = np.full((40, 60), 2**bits - 1, np.uint16)
+    page[10:20, 10:50] = 0
+    cv2.imwrite("deep.png", page)
+    predictor, inputs = labrig.Predictor(MODEL), []
+    monkeypatch.setattr(predictor.finder, "find", lambda images, names: inputs.extend(images) or [[]])
+    for image in (page, "deep.png", Image.open("deep.png")):
+        predictor(image)
+        assert np.array_equal(inputs.pop()[..., 0], np.where(page, 255, 0))
+
+
 def test_images_that_are_not_read_as_they_were_meant_get_a_warning(caplog):
     predictor, deep = labrig.Predictor(MODEL, rescale=False), np.full((40, 60), 4095, np.uint16)
     cv2.imwrite("deep.png", deep)

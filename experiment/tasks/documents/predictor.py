@@ -23,6 +23,7 @@ from data.files.images import (
     MAX_IMAGE_PIXELS,
     TOO_LARGE,
     Orientation,
+    brighten_if_dark,
     pixel_aspect,
     reporting_image_errors,
     warn_if_animated,
@@ -151,8 +152,14 @@ class Predictor:
 
         Every image passes through here. `names` are the file names for messages, and may be empty strings.
         An image whose pixels are not square is stretched for the models, and its regions are mapped back.
+        An almost black image is brightened. Neither happens without `rescale`.
         """
         find = (self.reader or self.finder).find
+        if self.finder.rescale:
+            images = [
+                brighten_if_dark(image, name or "the image")
+                for image, name in zip(images, names, strict=True)
+            ]
         if not self.finder.rescale or all(aspect == 1 for aspect in pixel_aspects):
             return find(images, names)
         # These are the factors for x and y, of which one is 1.
