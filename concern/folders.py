@@ -2,12 +2,14 @@
 
 import errno
 import json
+import logging
 import os
 import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from concern.errors import InputError, WriteError
@@ -24,6 +26,8 @@ from concern.files import (
     write_text,
 )
 
+log = logging.getLogger("labrig")
+
 FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
 FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # A file manager leaves these in a folder that it shows.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -32,7 +36,10 @@ AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2
 
 @contextmanager
 def replacing_folder(
-    path: Path, option: str = "--output", is_output: Callable[[Path], bool] | None = None
+    path: Path,
+    option: str = "--output",
+    is_output: Callable[[Path], bool] | None = None,
+    may_hold_users_work: Callable[[Path, Path], bool] | None = None,
 ) -> Iterator[Path]:
     """Yield an empty hidden folder beside `path`, which replaces `path` if the block ends without an error.
 
@@ -43,6 +50,8 @@ def replacing_folder(
         option: The flag or key with which the user can choose another place.
         is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that has
             no list.
+        may_hold_users_work: Is given `path` and the finished new folder, and says whether the old folder must
+            be kept under another name.
     """
     require_replaceable(path, option, is_output)
     with staging_folder(path, option) as new:
@@ -60,8 +69,24 @@ def replacing_folder(
                     os.fsync(file.fileno())
             write_text(new / FILE_LIST, json.dumps(names) + "\n")
         with locking(new.parent):
+            if may_hold_users_work and path.exists() and may_hold_users_work(path, new):
+                copy_permissions(path, new)
+                move_aside(path)
             swap_in_folder(new, path)
     sync_folder(new.parent)
+
+
+def move_aside(path: Path) -> None:
+    """Rename the folder `path` to the first free name `NAME.replaced-N`, and warn where it is."""
+    folder = path.resolve()
+    candidates = (folder.with_name(f"{folder.name}.replaced-{number}") for number in count(1))
+    destination = next(candidate for candidate in candidates if not os.path.lexists(candidate))
+    with reporting_write_errors(path):
+        folder.rename(destination)
+    log.warning(
+        f"{display_path(path)} may have held work of yours, so it is kept as {display_path(destination)}; "
+        "delete that if you do not need it"
+    )
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from concern.errors import InputError, WriteError
 from concern.files import atomically, write_text
 from concern.folders import FILE_LIST, replacing_folder
 from concern.imaging.pictures import PictureFolder
+from experiment.inference.pretrained import may_hold_users_work
 from experiment.inference.record_files import writing_records
 from experiment.migrations.exports import is_from_unlisted_export
 from labrig.cli import run
@@ -152,6 +153,27 @@ def test_a_model_card_that_the_user_added_to_an_export_is_kept(tmp_path):
     with replacing_folder(path, is_output=is_from_unlisted_export):
         pass
     assert contents(tmp_path) == {}
+
+
+def test_an_export_keeps_a_saved_model_and_an_edited_card_under_another_name(tmp_path, caplog):
+    def export():
+        with replacing_folder(path, "--output", is_from_unlisted_export, may_hold_users_work) as folder:
+            (folder / "README.md").write_text("peft's card")
+
+    path, saved_model = tmp_path / "out", {"config.json": "{}", "model.safetensors": "my weights"}
+    path.mkdir()
+    for name, text in saved_model.items():
+        (path / name).write_text(text)
+    export()
+    export()  # An untouched export is not kept.
+    (path / "README.md").write_text("my card")
+    export()
+    assert contents(tmp_path) == {
+        "out/README.md": "peft's card",
+        **{f"out.replaced-1/{name}": text for name, text in saved_model.items()},
+        "out.replaced-2/README.md": "my card",
+    }
+    assert "out.replaced-2" in caplog.text
 
 
 def test_a_full_disk_keeps_the_old_folder(tmp_path):

@@ -16,7 +16,7 @@ from concern.config.plan import calls_in
 from concern.digests import digest
 from concern.errors import InputError
 from concern.files import display_path
-from concern.folders import replacing_folder
+from concern.folders import FILE_LIST, files_in, replacing_folder
 from concern.seeding import CPU, seed_globals
 from concern.stdio import print_result
 from concern.tensors import to_device
@@ -84,7 +84,9 @@ def write_pretrained(
     origin = origin_of(trained, base)
     require_unused(trained, origin, path)
     facts = json.loads(facts_text)
-    with replacing_folder(path, is_output=is_from_unlisted_export) as folder:
+    with replacing_folder(
+        path, is_output=is_from_unlisted_export, may_hold_users_work=may_hold_users_work
+    ) as folder:
         examples = example_keywords(trained, loader_name)
         preprocessors = choose_preprocessors(trained, loader_name, facts, origin)
         check = FolderCheck(model, preprocessors, examples)
@@ -114,6 +116,21 @@ def write_pretrained(
         parts.append(f"the names of its {len(class_names)} classes")
     print_result(f"The folder has {' and '.join(parts)}.")
     print_result(summary)
+
+
+def may_hold_users_work(old: Path, new: Path) -> bool:
+    """Return whether replacing the model folder `old` by the export `new` could lose a user's files or edits.
+
+    An export without a list of its files cannot be told from a folder that the user saved with
+    `save_pretrained`. A model card (README.md) that the new export does not repeat may have been edited.
+    """
+    if not (old / FILE_LIST).exists():
+        return bool(files_in(old))
+    for card in old.rglob("README.md"):
+        new_card = new / card.relative_to(old)
+        if not (card.is_file() and new_card.is_file() and card.read_bytes() == new_card.read_bytes()):
+            return True
+    return False
 
 
 def saveable_model(module: Any) -> Any:
