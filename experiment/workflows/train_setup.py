@@ -30,7 +30,7 @@ from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
-from experiment.inference.class_names import names_in_data, require_same_numbers
+from experiment.inference.class_names import align_classes, names_in_data
 from experiment.model.activations import activation_checkpointing, checkpoints_with_gradients
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
@@ -113,7 +113,7 @@ def build_setup(
     if not start.is_resume:
         require_known_targets(model)
     if not loads_weights:
-        require_models_classes(config, settings, model)
+        align_models_classes(config, settings, model)
     parallelism = choose_parallelism(config, model, group, device)
     parallelism.shard_model(model)
     if start.is_resume:
@@ -189,12 +189,12 @@ def build_setup(
     )
 
 
-def require_models_classes(config: ExperimentConfig, settings: TrainSettings, model: nn.Module) -> None:
-    """Raise InputError if a model of transformers numbers the classes otherwise than the training data."""
+def align_models_classes(config: ExperimentConfig, settings: TrainSettings, model: nn.Module) -> None:
+    """Make a model of transformers number its classes as the training data does, or raise InputError."""
     if pretrained := next(filter(is_pretrained_model, model.modules()), None):
         numberings = [unite_classes([loader.dataset]) for loader in settings.data_loader.by_name().values()]
         declared = names_in_data(config, config.settings.train.data_loader.call)
-        require_same_numbers(config, pretrained.config, [*numberings, *declared])
+        align_classes(config, pretrained, [*numberings, *declared])
 
 
 def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:

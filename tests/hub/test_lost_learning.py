@@ -6,6 +6,7 @@ import torch
 from concern.errors import InputError
 from tests.hub.test_fine_tuning import save_gpt
 from tests.hub.test_silent_parts import TEXTS, train
+from tests.support import weights
 
 pytestmark = pytest.mark.xdist_group("hub")
 
@@ -40,7 +41,7 @@ def test_an_adapter_whose_keys_have_another_prefix_is_not_taken_for_a_new_one(pr
         train(model, loader)
 
 
-def test_a_pretrained_tagger_is_not_trained_on_its_classes_in_another_order(project):
+def test_a_pretrained_tagger_keeps_what_it_knows_of_classes_in_another_order(project):
     import datasets
     import transformers
 
@@ -55,8 +56,26 @@ def test_a_pretrained_tagger_is_not_trained_on_its_classes_in_another_order(proj
         return {"dataset": {"class": lambda: rows.cast_column("labels", tags).with_format("torch")}}
 
     model = from_pretrained("transformers.AutoModelForTokenClassification", "tagger")
+    published = transformers.BertForTokenClassification.from_pretrained("tagger").classifier.weight
+    scheduler = {"optimizer": "SGD", "optimizer_args": {"lr": 1e-9}}
+    settings = {"data_loader": loader(["name", "o"]), "steps": 1, "scheduler": scheduler}
+    tuned = train(model, None, train=settings).module
+    torch.testing.assert_close(tuned.classifier.weight, published.flip(0))
+    assert tuned.config.id2label == {0: "name", 1: "o"}
+    frozen = settings | {"frozen": ["classifier"], "model_saver": {"trainable_only": True}}
+    saved = weights(train(model, None, train=frozen).folder)
+    assert torch.equal(saved["classifier.weight"], published.flip(0))
+    lora = {"class": "peft.LoraConfig", "task_type": "TOKEN_CLS", "r": 4}
+    adapted = {"class": "peft.get_peft_model", "model": model, "peft_config": lora}
+    torch.testing.assert_close(
+        train(adapted, None, train=settings).module.classifier.weight, published.flip(0)
+    )
+
+    class Tagger(transformers.BertForTokenClassification):
+        pass
+
     with pytest.raises(InputError, match="its classes as O, NAME, but the training data as name, o"):
-        train(model, loader(["name", "o"]))
+        train(Tagger.from_pretrained("tagger"), loader(["name", "o"]))
     for names in (["o", "name"], ["verb", "O"]):
         assert train(model, loader(names)).status == "finished"
     assert train(model | {"id2label": {0: "name", 1: "o"}}, loader(["name", "o"])).status == "finished"
