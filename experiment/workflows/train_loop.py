@@ -19,20 +19,11 @@ from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import saved_world_size, write_checkpoint
 from experiment.checkpoints.state import TrainingState
 from experiment.config import ExperimentConfig
-from experiment.evaluation.batch_scorer import BatchScorer
-from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
-from experiment.model.dry_passes import DryPasses
-from experiment.model.flattening import flattening_collators, require_separate_texts
-from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
-from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
 from experiment.model.modes import ChangedModes
-from experiment.model.padding import config_with_padding, require_known_padding
-from experiment.model.peft_layers import has_peft_layers
 from experiment.model.weighting import LossWeighting
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.errors import OptimizerError, errors_under
-from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.optim.optimizers import Optimizers
 from experiment.optim.own_rates import require_rate_not_overridden
 from experiment.provenance.record import MadeFrom
@@ -40,7 +31,6 @@ from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
 from experiment.run.logger import RunLogger
-from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
 from experiment.training.dataset_edits import DatasetEdits
 from experiment.training.device_inputs import DeviceInputs
@@ -48,29 +38,26 @@ from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
 from experiment.training.frozen_copies import FrozenCopyCheck
 from experiment.training.hooks import Hooks, Trace
-from experiment.training.label_check import LabelCheck, PairedStep
+from experiment.training.label_check import PairedStep
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.model_edits import ModelEdits
-from experiment.training.monitors import BEST_KEY, Follower, Monitors, UnrankedError
 from experiment.training.rank_allocation import rank_allocations
 from experiment.training.seeds import Seeds
 from experiment.training.step_weighting import StepWeighting
 from experiment.training.stopping import Stopper
-from experiment.training.trainer import RunContext, Trainer
+from experiment.training.trainer import RunContext
 from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
 from experiment.workflows.parallel import require_shared_folder
+from experiment.workflows.train_checks import build_label_checks, can_trace_step
+from experiment.workflows.train_monitors import MONITORING_HOOK_CLASSES, build_monitors
 from experiment.workflows.train_scores import comparable_scores, forget_plateaus
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
-from structure.broadcasts import is_traceable
-from structure.joined import Joined
 
 log = logging.getLogger("labrig")
-
-MONITORING_HOOK_CLASSES = (PlateauCounter, PlateauScheduler)  # These monitor a validation score.
 
 
 def build_loop(
@@ -187,11 +174,6 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
     )
     inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
     return Updater(step, metrics, inputs, setup.timer), average
-
-
-def can_trace_step(setup: Setup) -> bool:
-    """Return whether a step's own torch calls can be watched without changing how the step is computed."""
-    return not setup.settings.compile and is_traceable(setup.model)
 
 
 def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:
@@ -315,113 +297,6 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
         if settings.model_saver.best_only:
             log.warning("without validation, `best_only` does nothing")
     return [*hooks, *setup.experiment.hooks]
-
-
-def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
-    """Return a list with the hook that checks the model before the first step, or `[]` if none is needed."""
-    scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
-    dry_checks: list[Callable[[DryPasses], None]] = []
-    if not setup.progress.step:
-        loaders = [*setup.settings.data_loader.by_name().values()]
-        for evaluator in filter(None, (setup.validation, setup.evaluation)):
-            loaders += evaluator.settings.data_loaders.values()
-        if config := config_with_padding(setup.model):
-            require_balancing_switch(setup.model, config)
-            dry_checks.append(partial(require_known_padding, loaders))
-        if has_library_loss(setup.model) and has_usual_step(setup):
-            dry_checks += [require_fitting_problem_type, require_single_shift]
-        if has_peft_layers(setup.model):
-            dry_checks.append(require_called_adapters)
-        dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
-    if not can_trace_step(setup):
-        dry_checks.append(DryPasses.require_paired)
-    if setup.group.size > 1:
-        dry_checks += [scorer.require_independent for scorer in scorers]
-    checks = list_label_checks(setup, scorers)
-    if not (checks or dry_checks):
-        return []
-    return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
-
-
-def has_usual_step(setup: Setup) -> bool:
-    """Return whether the Trainer has no `train_step` of its own."""
-    return type(setup.experiment.trainer).train_step is Trainer.train_step
-
-
-def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable[[Any], Any]]:
-    """Return the checks of how a model that the builder wrapped uses its labels. Each takes a batch.
-
-    There are two. The items that the loss averages over must be countable, to weight batches against each
-    other when a step has several or a loss is validated. And torchmetrics must be able to pair outputs with
-    labels. A Trainer with its own `train_step` may not weight batches, so it is exempt from both.
-    """
-    model = setup.model
-    if not isinstance(model, Joined):
-        return []
-    has_several_batches = setup.settings.accumulate > 1 or setup.group.size > 1
-    checks: list[Callable[[Any], Any]] = []
-    if has_usual_step(setup) and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
-        checks.append(model.require_count)
-    elif setup.parallelism.is_sharded:
-        checks.append(model.prepare_count)  # A sharded model cannot be probed during the step.
-    if has_usual_step(setup) and scorers and is_metric(setup.experiment.structure.measurer):
-        checks.append(
-            partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
-        )
-    return checks
-
-
-def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
-    """Return the Monitors, which resolve the scores that `best`, early stopping and schedules monitor.
-
-    Any checkpoint must be restored already. Raise InputError if it is clear before training that nothing says
-    whether a higher or a lower score is better, unless the run has no validations to choose between. Return
-    None for such a run, and for a run without validation.
-    """
-    if not setup.validation:
-        return None
-    saver = setup.settings.model_saver
-    best = Follower(
-        key=BEST_KEY,
-        monitor=saver.monitor,
-        mode=saver.mode,
-        stored_metric=saver.best.metric,
-        stored_mode=saver.best.mode,
-    )
-    others = [as_follower(hook, setup) for hook in hooks.hooks if isinstance(hook, MONITORING_HOOK_CLASSES)]
-    monitors = Monitors(setup.validation, best, others)
-    try:
-        monitors.check_before_training(setup.model)
-    except UnrankedError as error:
-        if others or saver.monitor or saver.best_only or not setup.timetable.validates_only_at_end():
-            raise
-        log.info(f"the run validates only at its end, and keeps no `best`, since {error}")
-        return None
-    return monitors
-
-
-def as_follower(hook: PlateauCounter | PlateauScheduler, setup: Setup) -> Follower:
-    """Describe the score that an early-stopping hook or a plateau schedule monitors, as a `Follower`.
-
-    The result has the metric and mode that the experiment file sets, and those that the checkpoint stored.
-    """
-    key = "train.early_stopping" if hook is setup.settings.early_stopping else "learning_rate"
-    if isinstance(hook, PlateauCounter):
-        record = hook.best
-        return Follower(
-            key=key,
-            monitor=hook.monitor,
-            mode=hook.mode,
-            stored_metric=record.metric,
-            stored_mode=record.mode,
-        )
-    return Follower(
-        key=key,
-        monitor=hook.monitor,
-        needs_mode=hook.lacks_mode,
-        stored_metric=hook.record["metric"],
-        stored_mode=hook.record["mode"],
-    )
 
 
 def restore(state: TrainingState, start: Start, setup: Setup) -> None:

@@ -1,0 +1,79 @@
+"""Choosing the checks that observe a run's model on its first batch, before the first update."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from experiment.evaluation.batch_scorer import BatchScorer
+from experiment.evaluation.measurers import is_metric
+from experiment.model.dry_passes import DryPasses
+from experiment.model.flattening import flattening_collators, require_separate_texts
+from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
+from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
+from experiment.model.padding import config_with_padding, require_known_padding
+from experiment.model.peft_layers import has_peft_layers
+from experiment.training.label_check import LabelCheck
+from experiment.training.trainer import Trainer
+from experiment.training.updater import Updater
+from experiment.workflows.train_setup import Setup
+from structure.broadcasts import is_traceable
+from structure.joined import Joined
+
+
+def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
+    """Return a list with the hook that checks the model before the first step, or `[]` if none is needed."""
+    scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
+    dry_checks: list[Callable[[DryPasses], None]] = []
+    if not setup.progress.step:
+        loaders = [*setup.settings.data_loader.by_name().values()]
+        for evaluator in filter(None, (setup.validation, setup.evaluation)):
+            loaders += evaluator.settings.data_loaders.values()
+        if config := config_with_padding(setup.model):
+            require_balancing_switch(setup.model, config)
+            dry_checks.append(partial(require_known_padding, loaders))
+        if has_library_loss(setup.model) and has_usual_step(setup):
+            dry_checks += [require_fitting_problem_type, require_single_shift]
+        if has_peft_layers(setup.model):
+            dry_checks.append(require_called_adapters)
+        dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
+    if not can_trace_step(setup):
+        dry_checks.append(DryPasses.require_paired)
+    if setup.group.size > 1:
+        dry_checks += [scorer.require_independent for scorer in scorers]
+    checks = list_label_checks(setup, scorers)
+    if not (checks or dry_checks):
+        return []
+    return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
+
+
+def has_usual_step(setup: Setup) -> bool:
+    """Return whether the Trainer has no `train_step` of its own."""
+    return type(setup.experiment.trainer).train_step is Trainer.train_step
+
+
+def list_label_checks(setup: Setup, scorers: list[BatchScorer]) -> list[Callable[[Any], Any]]:
+    """Return the checks of how a model that the builder wrapped uses its labels. Each takes a batch.
+
+    There are two. The items that the loss averages over must be countable, to weight batches against each
+    other when a step has several or a loss is validated. And torchmetrics must be able to pair outputs with
+    labels. A Trainer with its own `train_step` may not weight batches, so it is exempt from both.
+    """
+    model = setup.model
+    if not isinstance(model, Joined):
+        return []
+    has_several_batches = setup.settings.accumulate > 1 or setup.group.size > 1
+    checks: list[Callable[[Any], Any]] = []
+    if has_usual_step(setup) and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
+        checks.append(model.require_count)
+    elif setup.parallelism.is_sharded:
+        checks.append(model.prepare_count)  # A sharded model cannot be probed during the step.
+    if has_usual_step(setup) and scorers and is_metric(setup.experiment.structure.measurer):
+        checks.append(
+            partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
+        )
+    return checks
+
+
+def can_trace_step(setup: Setup) -> bool:
+    """Return whether a step's own torch calls can be watched without changing how the step is computed."""
+    return not setup.settings.compile and is_traceable(setup.model)
