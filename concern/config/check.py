@@ -3,23 +3,23 @@
 The check reports every mistake and returns a plan: plain values, with a Call for each component.
 """
 
-import inspect
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from concern.config.advice import sweep_hint, syntax_hint
-from concern.config.arguments import ArgsEntries, ArgumentChecker, is_unset
-from concern.config.component_match import (
-    default_component,
-    explain_unknown_class,
-    torch_loader_complaint,
-    type_mismatch,
-)
+from concern.config.advice import sweep_hint
+from concern.config.arguments import ArgsEntries, is_unset
+from concern.config.component_match import default_component
+from concern.config.components import ComponentChecker, home_module
 from concern.config.compose import ROOT
 from concern.config.context import CheckContext
+from concern.config.mismatches import (
+    report_already_built,
+    report_missing_class,
+    report_unexpected,
+    report_wrong_object,
+)
 from concern.config.mistakes import Budget, Mistake
 from concern.config.nodes import (
     Broken,
@@ -32,30 +32,24 @@ from concern.config.nodes import (
     Reference,
     Scalar,
     SecretText,
-    describe,
     is_null,
 )
 from concern.config.plan import Call
 from concern.config.python_reader import PythonReader, is_class_or_function
 from concern.config.ready_made import as_plain_value, is_accepted, is_ready_made_record, ready_made_record
-from concern.config.registry import Component
 from concern.config.resolve import definition_path
 from concern.config.scalars import ScalarMismatch, read_scalar
-from concern.config.signature import signature_of
 from concern.config.syntax import unescape_key
 from concern.config.value_types import (
     ANYTHING,
-    NULL,
     AcceptedTypes,
     ComponentType,
     ListType,
     MappingType,
-    ScalarType,
-    describe_types,
+    scalar_types,
+    select_types,
 )
-from concern.errors import nearest
 from concern.interval import Interval
-from concern.other_tools import HYDRA_KEYS
 
 ANY_LIST = ListType([(ANYTHING,)], has_fixed_length=False, container=list)
 ANY_MAPPING = MappingType((ANYTHING,), (ANYTHING,))
@@ -82,8 +76,7 @@ class Checker:
         self.budget = Budget(context.report)
         self.depth = 0
         self.open_definitions: list[str] = []  # the stack of definitions being checked, to detect cycles
-        # A definition that is used in several places is one Call. The flag says whether the call is partial.
-        self.calls: dict[tuple[Node, Component, bool], Call] = {}
+        self.components = ComponentChecker(context, self.check_value)
 
     def check_experiment(self) -> Any:
         """Check the top-level keys and everything they refer to, and return the tree of constructor calls."""
@@ -174,14 +167,14 @@ class Checker:
         component_types = select_types(ComponentType, accepted_types)
         name = definition.get("class")
         if not component_types and (name or not select_types(MappingType, accepted_types)):
-            self.report_unexpected(reference, accepted_types, path)
+            report_unexpected(self.context, reference, accepted_types, path)
             return False
         component = (
             self.registry.find(name, home_module(component_types)) if isinstance(name, Scalar) else None
         )
         return (
             component is None
-            or self.choose_component_type(component, component_types, reference, path) is not None
+            or self.components.choose_component_type(component, component_types, reference, path) is not None
         )
 
     def check_scalar(
@@ -199,16 +192,16 @@ class Checker:
             value = read_scalar(node, accepted_types)
         except ScalarMismatch as reason:
             if not select_types(ListType, accepted_types) and (fix := sweep_hint(node, path)):
-                return self.report_unexpected(node, accepted_types, path, fix)
+                return report_unexpected(self.context, node, accepted_types, path, fix)
             component_types = select_types(ComponentType, accepted_types)
             may_be_class_name = isinstance(node.natural_value, str) and bool(component_types)
             if may_be_class_name and (
                 self.registry.find(node, home_module(component_types)) or not scalar_types(accepted_types)
             ):
-                return self.check_component(
+                return self.components.check_component(
                     node, MappingNode(node.origin), component_types, path, args_entries, is_bare_name=True
                 )
-            return self.report_unexpected(node, accepted_types, path, str(reason))
+            return report_unexpected(self.context, node, accepted_types, path, str(reason))
         if node.text == "1.0" and value == Interval(1):  # In Lightning, this means one epoch.
             self.report.warn(node.origin, path, "`1.0` means every step", "write `1 epoch`, or `1 step`")
         return value
@@ -251,11 +244,11 @@ class Checker:
         value = node.value
         component_types = select_types(ComponentType, accepted_types)
         if is_class_or_function(value) and component_types:  # A class is treated like its name in a file.
-            return self.check_component(
+            return self.components.check_component(
                 node, MappingNode(node.origin), component_types, path, args_entries, is_bare_name=True
             )
         if arguments := [entry for entry in args_entries if not is_null(entry.node)]:
-            return self.report_already_built(node, arguments[0].key, path)
+            return report_already_built(self.context, node, arguments[0].key, path)
         if any(is_accepted(value, value_type) for value_type in accepted_types):
             node.written_as = ready_made_record(node)
             if is_class_or_function(value):
@@ -266,33 +259,7 @@ class Checker:
         ) is not None:
             node.written_as = PythonReader(self.budget).read(plain_value, node.origin)
             return self.check_value(node.written_as, accepted_types, path)
-        return self.report_wrong_object(node, accepted_types, path)
-
-    def report_wrong_object(self, node: PythonObject, accepted_types: AcceptedTypes, path: KeyPath) -> Broken:
-        """Report that an object given from Python has the wrong type, with the most specific advice."""
-        value = node.value
-        component_types = select_types(ComponentType, accepted_types)
-        if not component_types:
-            return self.report_unexpected(node, accepted_types, path)
-        if complaint := torch_loader_complaint(type(value), component_types[0], value):
-            return self.report.add(node.origin, path, *complaint)
-        if self.registry.is_settings(component_types[0].wanted):
-            problem = f"expected the settings of labrig's {component_types[0].topic}, found {describe(node)}"
-            fix = f"give a dict of its arguments; see `labrig list {component_types[0].topic}`"
-            return self.report.add(node.origin, path, problem, fix)
-        if complaint := type_mismatch(type(value), component_types[0], self.registry):
-            return self.report.add(node.origin, path, *complaint)
-        return self.report_unexpected(node, accepted_types, path)
-
-    def report_already_built(self, ready_made: PythonObject, culprit: Node, path: KeyPath) -> Broken:
-        """Report that arguments were given for an instance that Python code has already built.
-
-        The message points to where the node `culprit` was written.
-        """
-        problem = f"{describe(ready_made)} is already built, so it takes no arguments"
-        return self.report.add(
-            culprit.origin, path, problem, "pass them where the object is made, or give its class"
-        )
+        return report_wrong_object(self.context, node, accepted_types, path)
 
     def check_list(self, node: ListNode, accepted_types: AcceptedTypes, path: KeyPath) -> Any:
         """Check a list against the first list type in `accepted_types` that fits, and return its value.
@@ -306,7 +273,7 @@ class Checker:
         ]
         if node.items and component_types:  # The list is a component, `[Name, args…]`.
             arguments = Entry(Scalar(node.origin, ""), ListNode(node.origin, node.items[1:]))
-            return self.check_component(
+            return self.components.check_component(
                 node.items[0], MappingNode(node.origin), component_types, path, (arguments,)
             )
         list_types = [ANY_LIST] if ANYTHING in accepted_types else select_types(ListType, accepted_types)
@@ -316,7 +283,7 @@ class Checker:
             if not value_type.has_fixed_length or len(value_type.items) == len(node.items)
         ]
         if not candidates:
-            return self.report_unexpected(node, accepted_types, path)
+            return report_unexpected(self.context, node, accepted_types, path)
         if len(candidates) > 1:
             for value_type in candidates:
                 with self.report.discarding_mistakes():
@@ -364,7 +331,7 @@ class Checker:
         if isinstance(overridden, PythonObject) and not (
             is_class_or_function(overridden.value) or node.get("class")
         ):
-            return self.report_already_built(overridden, node, path)
+            return report_already_built(self.context, overridden, node, path)
         component_types = (
             [ANY_COMPONENT] if ANYTHING in accepted_types else select_types(ComponentType, accepted_types)
         )
@@ -378,7 +345,7 @@ class Checker:
             return self.check_plain_dict(node, mapping_types[0], path)
         if not component_types:
             fix = "write a key called `class` as `class_`" if mapping_types else ""
-            return self.report_unexpected(node, accepted_types, path, fix)
+            return report_unexpected(self.context, node, accepted_types, path, fix)
         if (
             name is None
             and node.overridden_scalar
@@ -387,25 +354,11 @@ class Checker:
             name = node.overridden_scalar
             node.entries = MappingNode(node.origin).put("class", name).entries | node.entries
         if name is not None:
-            return self.check_component(name, node, component_types, path, args_entries)
+            return self.components.check_component(name, node, component_types, path, args_entries)
         for expected_type in component_types:
             if component := default_component(expected_type, self.registry):
-                return self.check_call(component, node, expected_type, path, args_entries)
-        return self.report_missing_class(node, accepted_types, path)
-
-    def report_missing_class(self, node: MappingNode, accepted_types: AcceptedTypes, path: KeyPath) -> Broken:
-        """Report that a component's mapping has no `class` key, where there is no default class."""
-        if misspelt_key := nearest("class", node.entries):
-            key = node.entries[misspelt_key].key
-            return self.report.add(
-                key.origin, (*path, misspelt_key), f"unknown key `{misspelt_key}`", "did you mean `class`?"
-            )
-        fix = HYDRA_KEYS["_target_"] if "_target_" in node.entries else "add `class: …`"
-        if len(path) == 1 and path[0] in self.definitions:
-            fix += f", or `base: {path[0]}` to extend an earlier definition"
-        return self.report.add_missing(
-            node.origin, path, f"expected {describe_types(accepted_types)}, but no `class` is named", fix
-        )
+                return self.components.check_call(component, node, expected_type, path, args_entries)
+        return report_missing_class(self.context, node, accepted_types, path)
 
     def check_plain_dict(self, node: MappingNode, value_type: MappingType, path: KeyPath) -> dict[Any, Any]:
         """Check a mapping's keys and values, and return a dict. An entry that a `null` removes is deleted."""
@@ -419,181 +372,3 @@ class Checker:
                 name = unescape_key(key)
             plan[name] = self.check_value(entry.node, value_type.values, (*path, key))
         return plan
-
-    def check_component(
-        self,
-        name: Node,
-        node: MappingNode,
-        component_types: list[ComponentType],
-        path: KeyPath,
-        args_entries: ArgsEntries,
-        is_bare_name: bool = False,
-    ) -> Any:
-        """Look up the class or function `name`, check its arguments, and return its Call.
-
-        If no argument is given and the parameter wants the class or function itself, as with `type[X]` or a
-        Callable, that is returned instead of a Call.
-
-        Args:
-            node: The mapping with the arguments.
-            component_types: The kinds of component that the receiving parameter accepts.
-            args_entries: Sibling keys, such as `model_args` for `model`, with further arguments.
-            is_bare_name: Whether the name was written alone, and not as the `class` of a mapping.
-        """
-        component = self.find_component(name, component_types, path)
-        if component is None:
-            for key, entry in node.entries.items():  # The components inside it can still be checked.
-                self.check_value(entry.node, (ANYTHING,), (*path, key))
-            self.report.failure_count += 1
-            return Broken(name.origin)
-        expected_type = self.choose_component_type(component, component_types, name, path)
-        if expected_type is None:
-            return Broken(name.origin)
-        is_the_callable = (
-            is_bare_name and inspect.isroutine(component) and expected_type.methods == ["__call__"]
-        )
-        if (
-            (expected_type.takes_class or is_the_callable)
-            and not args_entries
-            and not node.without("class").entries
-        ):
-            return component
-        return self.check_call(component, node, expected_type, path, args_entries)
-
-    def find_component(
-        self, name: Node, component_types: list[ComponentType], path: KeyPath
-    ) -> Component | None:
-        """Return the class or function that `name` refers to, or report a mistake and return None."""
-        if isinstance(name, PythonObject):
-            if not is_class_or_function(name.value):
-                self.report_already_built(name, name, path)
-                return None
-            # config.yaml names a built-in without its module, which may change between releases.
-            text = name.value.__name__ if self.registry.role_of(name.value) else name.text
-            name.written_as = Scalar(name.origin, text, quoted=True)
-        if not isinstance(name, Scalar) or name.is_null:
-            if not isinstance(name, Broken):
-                problem = f"expected the name of a class, found {describe(name)}"
-                self.report.add(name.origin, path, problem, "write an argument called `class` as `class_`")
-            return None
-        # Where no task fits, a word such as `detection` is more likely a definition that lacks its `^`.
-        may_be_task = any(
-            expected.wanted is object or expected.topic == "task" for expected in component_types
-        )
-        find = self.registry.find if may_be_task else self.registry.find_by_class_name
-        component = find(name, home_module(component_types)) or self.registry.find_added_since(name)
-        if component is None and not self.registry.is_incomplete:
-            self.report.add_missing(
-                name.origin,
-                path,
-                *explain_unknown_class(name, component_types[0], self.registry, self.definitions),
-            )
-        return component
-
-    def choose_component_type(
-        self, component: Component, component_types: list[ComponentType], name_node: Node, path: KeyPath
-    ) -> ComponentType | None:
-        """Return the type in `component_types` that `component` matches. If none does, report that.
-
-        The result is then None. The mistake points to `name_node`, where the component was named.
-        """
-        matching_types = []
-        complaints = []
-        for expected_type in component_types:
-            if complaint := type_mismatch(component, expected_type, self.registry):
-                complaints.append(complaint)
-            else:
-                matching_types.append(expected_type)
-        if not matching_types:
-            self.report.add(name_node.origin, path, *complaints[0])
-            return None
-        # A function matches every type, since its result is unknown. So prefer a type whose supplied
-        # arguments, such as a scheduler's `optimizer`, are among the function's parameters.
-        parameter_names = signature_of(component).parameters.keys()
-        for expected_type in matching_types:
-            if expected_type.supplied and parameter_names >= set(expected_type.supplied.names):
-                return expected_type
-        return matching_types[0]
-
-    def check_call(
-        self,
-        component: Component,
-        node: MappingNode,
-        expected_type: ComponentType,
-        path: KeyPath,
-        args_entries: ArgsEntries,
-    ) -> Call:
-        """Check the arguments in `node` against the signature of `component`, and return the Call.
-
-        The Call is cached for each node, so a definition that is used twice builds one object. It is marked
-        as partial if labrig supplies further arguments later, such as an optimizer's `params`.
-        """
-        if expected_type.supplied and expected_type.supplied.if_missing:
-            parameters = signature_of(component).parameters
-            required_keys = [
-                key
-                for key in expected_type.supplied.names
-                if key in parameters and parameters[key].is_required
-            ]
-            if all(node.get(key) is not None for key in required_keys):
-                expected_type = replace(expected_type, supplied=None)
-        is_partial = expected_type.supplied is not None or expected_type.takes_class
-        if (node, component, is_partial) not in self.calls:
-            call = Call(component, (node.get("class") or node).origin, path, partial=is_partial)
-            ArgumentChecker(self.context, self.check_value, call, expected_type).check(node, args_entries)
-            self.calls[node, component, is_partial] = call
-        return self.calls[node, component, is_partial]
-
-    def report_unexpected(
-        self, node: Node, accepted_types: AcceptedTypes, path: KeyPath, fix: str = ""
-    ) -> Broken:
-        """Report that `node` matches none of `accepted_types`. If `fix` is empty, a fix is suggested."""
-        expected = describe_types(accepted_types)
-        if fix and isinstance(node, Scalar):  # The caller knows the specific reason, such as a validator's.
-            return self.report.add(node.origin, path, f"{describe(node)} is not allowed here", fix)
-        if isinstance(node, Scalar):
-            fix = scalar_fix(node, accepted_types)
-        elif not fix:
-            fix = f"give {expected}"
-        return self.report.add(node.origin, path, f"expected {expected}, found {describe(node)}", fix)
-
-
-def scalar_fix(node: Scalar, accepted_types: AcceptedTypes) -> str:
-    """Return the most specific advice for a scalar that fits none of `accepted_types`."""
-    if fix := syntax_hint(node):
-        return fix
-    choices = [
-        str(choice)
-        for value_type in scalar_types(accepted_types)
-        for choice in value_type.schema.get("enum", ())
-    ]
-    if match := nearest(node.text, choices):
-        return f"did you mean `{match}`?"
-    if not scalar_types(accepted_types):
-        if component_types := select_types(ComponentType, accepted_types):
-            return f"give a class or a mapping of its arguments; see `labrig list {component_types[0].topic}`"
-        if select_types(ListType, accepted_types):
-            return "write a list in brackets: `[first, second]`"
-    return f"give {describe_types(accepted_types)}"
-
-
-def select_types(kind: Any, accepted_types: AcceptedTypes) -> list[Any]:
-    """Return the members of `accepted_types` that are instances of `kind`, such as ListType."""
-    return [value_type for value_type in accepted_types if isinstance(value_type, kind)]
-
-
-def scalar_types(accepted_types: AcceptedTypes) -> list[ScalarType]:
-    """Return the scalar types among `accepted_types`, except for the type of null."""
-    return [value_type for value_type in select_types(ScalarType, accepted_types) if value_type is not NULL]
-
-
-def home_module(component_types: list[ComponentType]) -> str | None:
-    """Return the module, such as `torch.optim`, whose classes may be named without a prefix, or None."""
-    return next(
-        (
-            expected_type.role.home
-            for expected_type in component_types
-            if expected_type.role and expected_type.role.home
-        ),
-        None,
-    )

@@ -187,7 +187,7 @@ def load_document(
     plan = checker.check_experiment()
     # Checking the unused definitions adds to all of these, so they are copied first.
     used_names = set(context.used_definitions)
-    calls = list(checker.calls.values())
+    calls = list(checker.components.calls.values())
     missing_secrets = list(dict.fromkeys(context.missing_secrets))
     checker.check_unused_definitions()
     if report.mistakes:

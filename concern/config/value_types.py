@@ -330,3 +330,13 @@ def with_article(noun: str) -> str:
     """Return `noun` with "a" or "an" in front, and with its underscores replaced by spaces."""
     noun = noun.replace("_", " ")
     return f"an {noun}" if re.match("[aeiou]", noun, re.IGNORECASE) else f"a {noun}"
+
+
+def select_types(kind: Any, accepted_types: AcceptedTypes) -> list[Any]:
+    """Return the members of `accepted_types` that are instances of `kind`, such as ListType."""
+    return [value_type for value_type in accepted_types if isinstance(value_type, kind)]
+
+
+def scalar_types(accepted_types: AcceptedTypes) -> list[ScalarType]:
+    """Return the scalar types among `accepted_types`, except for the type of null."""
+    return [value_type for value_type in select_types(ScalarType, accepted_types) if value_type is not NULL]
