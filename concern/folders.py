@@ -1,6 +1,7 @@
 """Replacing a folder of outputs whole or not at all, without deleting a file that labrig did not write."""
 
 import errno
+import hashlib
 import json
 import logging
 import os
@@ -28,7 +29,7 @@ from concern.files import (
 
 log = logging.getLogger("labrig")
 
-FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
+FILE_LIST = ".labrig-files"  # `replacing_folder` lists the files that it wrote here, with their checksums.
 FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # A file manager leaves these in a folder that it shows.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2`.
@@ -36,22 +37,18 @@ AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2
 
 @contextmanager
 def replacing_folder(
-    path: Path,
-    option: str = "--output",
-    is_output: Callable[[Path], bool] | None = None,
-    may_hold_users_work: Callable[[Path, Path], bool] | None = None,
+    path: Path, option: str = "--output", is_output: Callable[[Path], bool] | None = None
 ) -> Iterator[Path]:
     """Yield an empty hidden folder beside `path`, which replaces `path` if the block ends without an error.
 
     An InputError is raised, before the block and again after it, if that would delete a file that labrig did
-    not write. To know those files, labrig lists its own in the new folder. A full disk raises WriteError.
+    not write. To know those files, labrig lists its own in the new folder. If one of them was edited since,
+    the old folder is kept under another name. A full disk raises WriteError.
 
     Args:
         option: The flag or key with which the user can choose another place.
         is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that has
             no list.
-        may_hold_users_work: Is given `path` and the finished new folder, and says whether the old folder must
-            be kept under another name.
     """
     require_replaceable(path, option, is_output)
     with staging_folder(path, option) as new:
@@ -67,25 +64,58 @@ def replacing_folder(
             for name in names:
                 with (new / name).open("r+b" if sys.platform == "win32" else "rb") as file:
                     os.fsync(file.fileno())
-            write_text(new / FILE_LIST, json.dumps(names) + "\n")
+            checksums = {name: checksum_of(new / name) for name in names}
+            write_text(new / FILE_LIST, json.dumps(checksums) + "\n")
         with locking(new.parent):
-            if may_hold_users_work and path.exists() and may_hold_users_work(path, new):
+            if edited_name := find_edited_file(path, checksums):
                 copy_permissions(path, new)
-                move_aside(path)
+                move_aside(path, edited_name)
             swap_in_folder(new, path)
     sync_folder(new.parent)
 
 
-def move_aside(path: Path) -> None:
-    """Rename the folder `path` to the first free name `NAME.replaced-N`, and warn where it is."""
+def checksum_of(file: Path) -> str:
+    """Return the SHA-256 of a file's content, or an empty text for a link that leads to no file."""
+    if not file.is_file():
+        return ""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def listed_files(folder: Path) -> dict[str, str | None]:
+    """Return the checksum of each file that labrig wrote into a folder, or None where it recorded none."""
+    try:
+        listing = json.loads((folder / FILE_LIST).read_bytes())
+        return listing if isinstance(listing, dict) else dict.fromkeys(listing)
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def find_edited_file(folder: Path, new_checksums: dict[str, str]) -> str | None:
+    """Return the name of a file in `folder` whose content neither labrig wrote there nor the new output has.
+
+    Return None if there is none, so that replacing the folder loses no work of the user's.
+    """
+    with reporting_write_errors(folder):
+        old_checksums = listed_files(folder)
+        for name in files_in(folder):
+            if Path(name).name in (FILE_LIST, *FILE_MANAGERS_FILES):
+                continue
+            if checksum_of(folder / name) not in (old_checksums.get(name), new_checksums.get(name)):
+                return name
+    return None
+
+
+def move_aside(path: Path, edited_name: str) -> None:
+    """Rename the folder `path`, which has an edited file, to the first free `NAME.replaced-N`, and warn."""
     folder = path.resolve()
     candidates = (folder.with_name(f"{folder.name}.replaced-{number}") for number in count(1))
     destination = next(candidate for candidate in candidates if not os.path.lexists(candidate))
     with reporting_write_errors(path):
         folder.rename(destination)
     log.warning(
-        f"{display_path(path)} may have held work of yours, so it is kept as {display_path(destination)}; "
-        "delete that if you do not need it"
+        f"{display_path(path)} may have held work of yours, such as `{edited_name}`, so it is kept as "
+        f"{display_path(destination)}; copy from it what you need, and then delete it"
     )
 
 
@@ -132,10 +162,7 @@ def require_replaceable(path: Path, option: str, is_output: Callable[[Path], boo
             return
         if not path.is_dir():
             raise InputError(f"{shown} is a file, and not a folder; choose another {option}")
-        try:
-            listed_names = {FILE_LIST, *json.loads((path / FILE_LIST).read_bytes())}
-        except (FileNotFoundError, ValueError, TypeError):
-            listed_names = {FILE_LIST}
+        listed_names = {FILE_LIST, *listed_files(path)}
         for name in files_in(path):
             if name in listed_names or Path(name).name in FILE_MANAGERS_FILES:
                 continue

@@ -21,7 +21,6 @@ from concern.errors import InputError, WriteError
 from concern.files import atomically, write_text
 from concern.folders import FILE_LIST, replacing_folder
 from concern.imaging.pictures import PictureFolder
-from experiment.inference.pretrained import may_hold_users_work
 from experiment.inference.record_files import writing_records
 from experiment.migrations.exports import is_from_unlisted_export
 from labrig.cli import run
@@ -136,7 +135,7 @@ def test_a_folder_with_a_file_of_the_user_is_not_replaced(tmp_path):
     assert contents(tmp_path) == {"out/a": "old", "out/notes": "written meanwhile"}
     with replacing_folder(path, is_output=lambda file: file.name == "notes"):
         pass
-    assert contents(tmp_path) == {}
+    assert contents(tmp_path) == {"out.replaced-1/a": "old", "out.replaced-1/notes": "written meanwhile"}
 
 
 def test_a_model_card_that_the_user_added_to_an_export_is_kept(tmp_path):
@@ -152,12 +151,30 @@ def test_a_model_card_that_the_user_added_to_an_export_is_kept(tmp_path):
     (path / FILE_LIST).unlink()  # Earlier releases wrote no list, and peft wrote a card.
     with replacing_folder(path, is_output=is_from_unlisted_export):
         pass
-    assert contents(tmp_path) == {}
+    assert contents(path) == {}
+    assert (tmp_path / "out.replaced-1/README.md").read_text() == "my card"
+
+
+def test_any_edited_file_of_an_output_is_kept(tmp_path, caplog):
+    path = tmp_path / "out"
+    write_folder(path, settings="first", weights="first")
+    write_folder(path, settings="second", weights="second")
+    (path / "settings").write_text("edited")
+    write_folder(path, settings="second", weights="third")
+    assert "such as `settings`" in caplog.text
+    (path / FILE_LIST).write_text('["settings", "weights"]')  # This list has no checksums.
+    write_folder(path, settings="second", weights="third")
+    assert contents(tmp_path) == {
+        "out/settings": "second",
+        "out/weights": "third",
+        "out.replaced-1/settings": "edited",
+        "out.replaced-1/weights": "second",
+    }
 
 
 def test_an_export_keeps_a_saved_model_and_an_edited_card_under_another_name(tmp_path, caplog):
     def export():
-        with replacing_folder(path, "--output", is_from_unlisted_export, may_hold_users_work) as folder:
+        with replacing_folder(path, "--output", is_from_unlisted_export) as folder:
             (folder / "README.md").write_text("peft's card")
 
     path, saved_model = tmp_path / "out", {"config.json": "{}", "model.safetensors": "my weights"}

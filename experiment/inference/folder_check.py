@@ -27,7 +27,7 @@ class FolderCheck:
     Args:
         model: The trained model. The constructor runs it, so the export may modify it afterwards.
         preprocessors: The tokenizer and processors that the folder will have.
-        examples: For each example, the keyword arguments to call the model with.
+        examples: For each example, the arguments to call the model with, by keyword or position.
     """
 
     def __init__(

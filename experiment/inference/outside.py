@@ -35,10 +35,10 @@ def open_pretrained(model_class: Any, folder: str, adapter_name: str | None) -> 
 
 
 def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Call a model with each example's keyword arguments, and return the output tensors of each by name.
+    """Call a model with each example's arguments, and return the output tensors of each by name.
 
-    The results serve to compare an export with the trained model. A very large tensor is therefore reduced to
-    evenly spaced values.
+    An argument is under its keyword or its position. The results serve to compare an export with the trained
+    model. A very large tensor is therefore reduced to evenly spaced values.
     """
     import torch
 
@@ -47,10 +47,12 @@ def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[s
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     answers = []
-    for keywords in examples:
+    for example in examples:
+        keywords = pickle.loads(pickle.dumps(example))  # The model gets a copy, which it may modify.
+        positional = [keywords.pop(key) for key in list(keywords) if isinstance(key, int)]
         torch.manual_seed(0)  # Some models, such as masked autoencoders, draw random numbers in eval mode.
         with torch.no_grad():
-            output = model(**pickle.loads(pickle.dumps(keywords)))  # It gets a copy, which it may modify.
+            output = model(*positional, **keywords)
         if not isinstance(output, Mapping):
             output = dict(enumerate(output if isinstance(output, tuple | list) else [output]))
         tensors = {str(name): value for name, value in output.items() if isinstance(value, torch.Tensor)}

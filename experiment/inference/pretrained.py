@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from concern.config.plan import calls_in
 from concern.digests import digest
 from concern.errors import InputError
 from concern.files import display_path
-from concern.folders import FILE_LIST, files_in, replacing_folder
+from concern.folders import replacing_folder
 from concern.seeding import CPU, seed_globals
 from concern.stdio import print_result
 from concern.tensors import to_device
@@ -37,10 +38,11 @@ from experiment.inference.preprocessors import (
 )
 from experiment.inference.trained import LoadedModel
 from experiment.migrations.exports import is_from_unlisted_export
+from experiment.model.forward import evaluating
 from experiment.model.weights import first_few, load_state
 from experiment.provenance.hub import Repository, repository_of
 from structure.joined import users_module
-from structure.keywords import without_adapters
+from structure.keywords import Keywords, without_adapters
 
 log = logging.getLogger("labrig")
 
@@ -84,10 +86,8 @@ def write_pretrained(
     origin = origin_of(trained, base)
     require_unused(trained, origin, path)
     facts = json.loads(facts_text)
-    with replacing_folder(
-        path, is_output=is_from_unlisted_export, may_hold_users_work=may_hold_users_work
-    ) as folder:
-        examples = example_keywords(trained, loader_name)
+    with replacing_folder(path, is_output=is_from_unlisted_export) as folder:
+        examples = example_arguments(trained, loader_name)
         preprocessors = choose_preprocessors(trained, loader_name, facts, origin)
         check = FolderCheck(model, preprocessors, examples)
         candidates = [
@@ -116,21 +116,6 @@ def write_pretrained(
         parts.append(f"the names of its {len(class_names)} classes")
     print_result(f"The folder has {' and '.join(parts)}.")
     print_result(summary)
-
-
-def may_hold_users_work(old: Path, new: Path) -> bool:
-    """Return whether replacing the model folder `old` by the export `new` could lose a user's files or edits.
-
-    An export without a list of its files cannot be told from a folder that the user saved with
-    `save_pretrained`. A model card (README.md) that the new export does not repeat may have been edited.
-    """
-    if not (old / FILE_LIST).exists():
-        return bool(files_in(old))
-    for card in old.rglob("README.md"):
-        new_card = new / card.relative_to(old)
-        if not (card.is_file() and new_card.is_file() and card.read_bytes() == new_card.read_bytes()):
-            return True
-    return False
 
 
 def saveable_model(module: Any) -> Any:
@@ -171,10 +156,11 @@ def require_unused(trained: LoadedModel, origin: Origin, path: Path) -> None:
             )
 
 
-def example_keywords(trained: LoadedModel, loader_name: str | None) -> list[dict[str, Any]]:
-    """Return the keyword arguments with which validation calls the module, for a loader's first samples.
+def example_arguments(trained: LoadedModel, loader_name: str | None) -> list[dict[Any, Any]]:
+    """Return the arguments with which validation calls the module, for a loader's first samples.
 
-    If the default loader's data cannot be read, as on another machine, warn and return no examples.
+    Each is under its keyword or its position. If the default loader's data cannot be read, as on another
+    machine, warn and return no examples.
     """
     model: Any = trained.model
     try:
@@ -188,11 +174,28 @@ def example_keywords(trained: LoadedModel, loader_name: str | None) -> list[dict
     seed_globals("export")
     examples = []
     for sample in samples:
-        keywords = model.keywords(to_device(loader.collate([copy_sample(sample)]), CPU), needs_labels=False)
+        batch = to_device(loader.collate([copy_sample(sample)]), CPU)
+        if not isinstance(model, Keywords):
+            examples.append(observe_arguments(model, saveable_model(trained.module), batch))
+            continue
+        keywords = model.keywords(batch, needs_labels=False)
         if trained.config.settings.structure.builder.arguments.get("loss"):
             keywords.pop("labels", None)
         examples.append(model.constants | model.only_accepted(keywords))
     return examples
+
+
+def observe_arguments(model: Any, module: Any, batch: Any) -> dict[Any, Any]:
+    """Return the arguments, by position or keyword, that `module` gets when `model` predicts a batch."""
+    arguments: dict[Any, Any] = {}
+
+    def record(_: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """Keep a copy of the first call's arguments, since the call may change them."""
+        arguments.update(arguments or deepcopy(dict(enumerate(positional)) | keywords))
+
+    with module.register_forward_pre_hook(record, with_kwargs=True), evaluating(model):
+        model(batch, training=False)
+    return arguments
 
 
 def choose_preprocessors(

@@ -118,10 +118,14 @@ def declared_axes(trained: LoadedModel, batch: Any) -> FreeAxes:
     return {}
 
 
+def opens_alone(source: ModelSource) -> bool:
+    """Return whether the model is a file that opens without its experiment."""
+    return not source.is_experiment and bool(source.export or task_of_file(source))
+
+
 def is_called_with_keywords(source: ModelSource) -> bool:
     """Return whether the experiment's builder has `call: keywords`, which transformers models need."""
-    # A file that opens without its experiment is never such a model, so its run's code must not be imported.
-    if not source.is_experiment and (source.export or task_of_file(source)):
+    if opens_alone(source):  # It is never such a model, so its run's code must not be imported.
         return False
     builder = source.config.settings.structure.builder
     is_builder = isinstance(builder.component, type) and issubclass(builder.component, Builder)

@@ -8,7 +8,7 @@ from concern.files import display_path, make_folder
 from concern.stdio import print_result
 from experiment.inference.exported import EXPORT_SUFFIXES
 from experiment.run.console import console
-from experiment.workflows.export import export_file, export_folder, is_called_with_keywords
+from experiment.workflows.export import export_file, export_folder, is_called_with_keywords, opens_alone
 from labrig.commands.request import read_request
 
 
@@ -27,12 +27,12 @@ def run(arguments: Namespace) -> int:
             make_folder(output.parent, "--output")
             export_file(request, output)
             print_result(f"Wrote {display_path(output)}")
-        elif is_called_with_keywords(source):
+        elif is_called_with_keywords(source) or not (output.suffix or opens_alone(source)):
             export_folder(request, output)
             print_result(f"Wrote {display_path(output)}, which `from_pretrained` opens")
         else:
             raise InputError(
                 f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`; "
-                "a folder is written only for a model with `call: keywords`"
+                "for a model of transformers or peft, a name without a dot gives a folder"
             )
     return 0
