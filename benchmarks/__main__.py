@@ -9,6 +9,7 @@ USUAL = [
     "loop",
     "first_step",
     "pipelines",
+    "windows",
     "regions",
     "scoring",
     "deformable",

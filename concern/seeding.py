@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,12 @@ def derive_seed(*position: int | str) -> int:
     """
     text = "\0".join(map(str, position))
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
+
+
+def derive_seeds(position: Sequence[int | str], keys: Iterable[int]) -> bytes:
+    """Return `derive_seed(*position, key)` for each key, as 8 little-endian bytes each."""
+    prefix = "".join([f"{part}\0" for part in position]).encode(errors="replace")
+    return b"".join([hashlib.blake2b(prefix + str(key).encode(), digest_size=8).digest() for key in keys])
 
 
 def generator(*position: int | str) -> np.random.Generator:

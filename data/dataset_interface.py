@@ -9,7 +9,7 @@ An experiment file may also name an attribute of the dataset, in a loader's `wei
 samples.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -48,6 +48,14 @@ class DrawsSamples(Protocol):
 class DrawsUint8Samples(DrawsSamples, Protocol):
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Any:
         """Return a sample whose pixels are still 8-bit, for a collate function that has `accepts_uint8`."""
+
+
+class DrawsCollatedBatches(Protocol):
+    def draw_collated_batch(self, indices: list[int], rngs: Iterator[np.random.Generator]) -> Any:
+        """Return what the default collation would make of these samples, without making each of them.
+
+        `rngs` yields the generator that `draw_sample` would get for each sample.
+        """
 
 
 class HasLengths(Protocol):
@@ -160,6 +168,14 @@ def draws_samples(dataset: Any) -> TypeGuard[DrawsSamples]:
 
 def draws_uint8_samples(dataset: Any) -> TypeGuard[DrawsUint8Samples]:
     return hasattr(dataset, "draw_uint8_sample")
+
+
+def draws_collated_batches(dataset: Any) -> TypeGuard[DrawsCollatedBatches]:
+    """Return whether the dataset's own class defines `draw_collated_batch`.
+
+    An inherited method does not count, since it would bypass whatever the subclass changes in the samples.
+    """
+    return "draw_collated_batch" in vars(type(dataset))
 
 
 def has_survey(dataset: Any) -> TypeGuard[Surveys]:

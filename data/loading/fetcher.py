@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -16,10 +16,12 @@ from concern.config.saved_code import SavedCode, installed_copies
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import CPU, generator, seed_globals
-from data.dataset_interface import draws_samples
+from data.dataset_interface import draws_collated_batches, draws_samples
 from data.drawing import draw_function
+from data.loading.collating import default_collate
 from data.loading.contents import outermost_with_method
 from data.loading.model_use import device_to_seed
+from data.loading.sample_generators import sample_generators
 from data.loading.sampler import BatchRequest
 
 # A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
@@ -108,7 +110,11 @@ class Fetcher:
         dataset = self.dataset
         seed_globals(self.seed, self.split, "fetch", epoch, start, device=self.device)
         samples: list[Any] = []
+        is_collated = self.collate is default_collate and draws_collated_batches(dataset)
         try:
+            if is_collated:
+                rngs = sample_generators((self.seed, self.split, epoch), self.seed_keys(indices, start))
+                return dataset.draw_collated_batch(indices, rngs)
             if self.in_batches:
                 return self.collate(dataset.__getitems__(indices))
             if draws_samples(dataset):
@@ -119,7 +125,7 @@ class Fetcher:
             content = self.collate(samples)
         except Exception as error:
             name = type(dataset).__name__
-            if self.in_batches:
+            if is_collated or self.in_batches:
                 reraise_with_note(
                     f"loading and collating samples {', '.join(map(str, indices))} of {name}", error
                 )
@@ -146,10 +152,16 @@ class Fetcher:
         `start` is the offset of the first sample within the epoch.
         """
         draw = draw_function(self.dataset, keeps_uint8=getattr(self.collate, "accepts_uint8", False))
-        for position, index in enumerate(indices, start):
-            # A repeated sample should be augmented differently each time, so it is seeded by position.
-            key = position if self.with_replacement else index
+        for index, key in zip(indices, self.seed_keys(indices, start), strict=True):
             samples.append(draw(index, generator(self.seed, self.split, epoch, key)))
+
+    def seed_keys(self, indices: list[int], start: int) -> Sequence[int]:
+        """Return the number that each sample's generator is seeded by, besides the seed and the epoch.
+
+        That is the sample's index. A repeated sample should be augmented differently each time, so where
+        samples may repeat, it is the position in the epoch, counted from `start`.
+        """
+        return range(start, start + len(indices)) if self.with_replacement else indices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_with_users_files(self)

@@ -13,7 +13,8 @@ from pydantic import Field
 from concern.config.bounds import Fraction
 from concern.errors import InputError
 from data.files.encodings import Encoding, python_encoding, read_text
-from data.text.windows import NO_TARGET, TextWindows
+from data.loading.collating import default_collate
+from data.text.windows import NO_TARGET, TextWindows, whole_windows
 
 # A text is tokenized in chunks, since a tokenizer needs some hundred times a text's size in memory.
 CHUNK_CHARACTERS = 1 << 18
@@ -67,13 +68,28 @@ class TokenWindows:
         model cannot predict a window's first token, so each window starts with the last token of the previous
         window. Every token except the text's first is then a label exactly once.
         """
-        start = range(0, len(self.tokens) - 1, self.length - 1)[index]
+        start = self.window_starts()[index]
         tokens = torch.from_numpy(self.tokens[start : start + self.length])
         input_ids = torch.zeros(self.length, dtype=torch.int64)
         input_ids[: len(tokens)] = tokens
         labels = torch.full((self.length,), NO_TARGET)
         labels[1 : len(tokens)] = tokens[1:]
         return {"input_ids": input_ids, "labels": labels}
+
+    def window_starts(self) -> range:
+        """Return the token offset at which each window begins."""
+        return range(0, len(self.tokens) - 1, self.length - 1)
+
+    def draw_collated_batch(self, indices: list[int], rngs: Iterator[np.random.Generator]) -> dict[str, Any]:
+        """Return the collated windows at these indices. Nothing is random, so `rngs` is not used."""
+        starts = self.window_starts()
+        windows = whole_windows(self.tokens, [starts[index] for index in indices], self.length)
+        if windows is None:
+            return default_collate([self[index] for index in indices])
+        input_ids = windows.astype(np.int64)
+        labels = input_ids.copy()
+        labels[:, 0] = NO_TARGET
+        return {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}
 
 
 def split_into_chunks(text: str) -> Iterator[str]:

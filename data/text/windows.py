@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from concern.config.markers import Objection
 from concern.errors import InputError
 from data.drawing import loader_generator
 from data.files.encodings import Encoding, python_encoding, read_text
+from data.loading.collating import default_collate
 
 NO_TARGET = -100  # This is the default `ignore_index` of torch's cross_entropy.
 
@@ -74,8 +75,28 @@ class TextWindows:
         """Return window number `index`, or a window at a random offset if `self.anywhere` is set."""
         if not self.anywhere:
             return self[index]
-        start = rng.integers(max(len(self.tokens) - self.length, 1))
-        return self.window_at(int(start))
+        return self.window_at(self.draw_starts([rng])[0])
+
+    def draw_starts(self, rngs: Iterable[np.random.Generator]) -> list[int]:
+        """Return a random token offset for a window from each generator."""
+        offsets = max(len(self.tokens) - self.length, 1)
+        return [int(rng.integers(offsets)) for rng in rngs]
+
+    def draw_collated_batch(self, indices: list[int], rngs: Iterator[np.random.Generator]) -> dict[str, Any]:
+        """Return the collated windows that `draw_sample` gives for these indices and generators."""
+        if self.anywhere:
+            starts = self.draw_starts(rngs)
+        else:
+            all_starts = range(0, len(self.tokens) - 1, self.length)
+            starts = [all_starts[index] for index in indices]
+        windows = whole_windows(self.tokens, starts, self.length + 1)
+        if windows is None:
+            return default_collate([self.window_at(start) for start in starts])
+        return {
+            "tokens": torch.from_numpy(windows[:, :-1].astype(np.int64)),
+            "targets": torch.from_numpy(windows[:, 1:].astype(np.int64)),
+            "start": torch.from_numpy(np.array(starts, np.int64)),
+        }
 
     def window_at(self, start: int) -> dict[str, Any]:
         """Return the sample for the window that begins at the token offset `start`.
@@ -90,3 +111,10 @@ class TextWindows:
             tokens = np.pad(tokens, (0, padding))
             targets = np.pad(targets, (0, padding), constant_values=NO_TARGET)
         return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets), "start": start}
+
+
+def whole_windows(tokens: np.ndarray, starts: list[int], length: int) -> np.ndarray | None:
+    """Return a row of `length` tokens from each start, or None if the text ends inside one of the rows."""
+    if max(starts) + length > len(tokens):
+        return None
+    return np.array([tokens[start : start + length] for start in starts])

@@ -13,7 +13,7 @@ from concern.code_origin import is_user_file
 # A worker calls these methods to read a dataset, or to apply a transform or a collator.
 LOADING_METHODS = (
     *("__getitem__", "__getitems__", "__iter__", "__next__", "__call__"),
-    *("draw_sample", "set_epoch"),
+    *("draw_sample", "draw_collated_batch", "set_epoch"),
 )
 # Code with one of these names may reach a module, or a variable, by a name that it computes.
 MODULE_LOOKUPS = frozenset({"import_module", "__import__", "modules"})
