@@ -24,7 +24,7 @@ from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.loader import DataLoader
 from data.loading.sampler import Position
 from data.loading.worker_processes import WorkerLoader
-from tests.support import AUTO, add_parts, assert_same_run, resumed_at, train
+from tests.support import AUTO, add_parts, assert_same_run, command, resumed_at, train
 
 
 def feed_of(dataset, workers, training=True, collate=list, **options):
@@ -399,3 +399,26 @@ def test_a_torch_that_starts_workers_in_another_way_is_named(monkeypatch):
     monkeypatch.setattr(torch.utils.data.DataLoader, "__iter__", lambda loader: iter([]))
     with pytest.raises(RunError, match=r"workers in a way that labrig does not know; use `num_workers: 0`"):
         run(Numbers(), 1)
+
+
+def test_a_run_with_workers_exits_in_silence_where_torch_joins_them_at_exit(project):
+    add_parts("""
+        import atexit
+
+        def join_at_exit(worker):
+            worker.join(timeout=5)
+            print("alive" if worker.is_alive() else "ended")
+
+        def iterate_as_if_pinning(loader, iterate=torch.utils.data.DataLoader.__iter__):
+            # Up to 2.11, torch registers such a handler for each worker, but only if a GPU pins memory.
+            iterator = iterate(loader)
+            for worker in iterator._workers:
+                atexit.register(join_at_exit, worker)
+            return iterator
+
+        torch.utils.data.DataLoader.__iter__ = iterate_as_if_pinning
+    """)
+    # With a variable, the command gets an interpreter of its own, which runs the exit handlers.
+    done = command("train", "points.yaml", "--num-workers", 1, "train.epochs=1", env={"OMP_NUM_THREADS": "1"})
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.stdout.endswith("\nended\nended\n")
