@@ -15,16 +15,20 @@ from benchmarks.harness import ROOT, in_rounds, on_one_core, report, scratch_pro
 ROUNDS = 7
 # This prints the seconds of a batch in the quickest of several stretches. A subclass loads sample by sample.
 TIME_A_BATCH = """
-import sys, timeit
-from data.loading.sampler import Position
-from experiment.config import ExperimentConfig
+import os, sys, timeit
+import labrig
 
-config = ExperimentConfig("language", ["text.file=text.txt"])
-loader = config.build(validation=None, evaluation=None).train.data_loader
-if sys.argv[1] == "samples":
-    loader.dataset.__class__ = type("Subclass", (type(loader.dataset),), {})
-batches = loader.feed(0, training=True).all_epochs(Position())
-print(min(timeit.repeat(lambda: next(batches), number=100, repeat=30)) / 100)
+class TimeBatches:
+    def before_train(self, trainer):
+        loader = trainer.settings.data_loader
+        if sys.argv[1] == "samples":
+            loader.dataset.__class__ = type("Subclass", (type(loader.dataset),), {})
+        batches = loader.feed(0, training=True).first_epoch()
+        print(min(timeit.repeat(lambda: next(batches), number=50, repeat=24)) / 50, flush=True)
+        os._exit(0)
+
+overrides = ["text.file=text.txt", f"name=run_{os.getpid()}"]
+labrig.load(["language", {"hooks": [TimeBatches()]}], overrides).train()
 """
 
 
