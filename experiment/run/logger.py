@@ -30,18 +30,23 @@ STEP_PHASES = ("data", "forward", "backward", "exchange", "update", "other")
 class RunLogger:
     """Sends a run's values to metrics.jsonl, output.log, the writers and the terminal.
 
-    It writes files only inside `writing_to`, which only the main process enters.
+    It writes files only inside `writing_to`, which only the main process enters. With `compiles`, the
+    progress bar says during the first step that the model is being compiled.
     """
 
-    def __init__(self, progress: Progress, total_steps: int | None, timer: PhaseTimer, verbose: bool) -> None:
+    def __init__(
+        self, progress: Progress, total_steps: int | None, timer: PhaseTimer, verbose: bool, compiles: bool
+    ) -> None:
         self.progress = progress
         self.total_steps = total_steps
         self.timer = timer
         self.verbose = verbose
-        self.bar = progress_bar(total_steps, "", "step", progress.step)
+        self.first_step = progress.step + 1
+        self.bar = progress_bar(total_steps, "compiling" if compiles else "", "step", progress.step)
         self.metrics_file: Any = None
         self.open_writers: list[Writer] = []
         self.last_timing: tuple[int, dict[str, float]] = (progress.step, {})
+        self.timing_after_first_step = self.last_timing
         self.last_line_time = -math.inf
 
     @contextmanager
@@ -62,6 +67,18 @@ class RunLogger:
                     stack.callback(close_quietly, writer.close)
                 self.open_writers.append(writer)
             yield
+
+    def count_step(self) -> None:
+        """Advance the progress bar by a step. After the first step, start to measure the speed afresh.
+
+        The first step compiles the model and starts the workers, so it says nothing about the time left.
+        """
+        if self.progress.step != self.first_step:
+            self.bar.update()
+            return
+        self.bar.close()
+        self.bar = progress_bar(self.total_steps, "", "step", self.progress.step)
+        self.timing_after_first_step = (self.progress.step, dict(self.timer.seconds))
 
     def fail_writers(self) -> None:
         """Call `fail` on each open writer that has it, so that a tracker can mark the run as failed."""
@@ -129,6 +146,9 @@ class RunLogger:
 
         Times stay out of metrics.jsonl, so that a repeated run writes an identical file.
         """
+        has_later_steps = self.progress.step > self.first_step
+        if has_later_steps and self.last_timing[0] < self.first_step:
+            self.last_timing = self.timing_after_first_step
         last_step, seconds_before = self.last_timing
         self.last_timing = (self.progress.step, dict(self.timer.seconds))
         phase_seconds = {
@@ -138,7 +158,7 @@ class RunLogger:
         seconds = max(sum(phase_seconds.get(phase, 0) for phase in STEP_PHASES), 1e-9)
         data_fraction = phase_seconds.get("data", 0) / seconds
         text = f"{steps / seconds:.3g} steps/s  waiting for data {data_fraction:.0%}"
-        if self.total_steps:
+        if self.total_steps and has_later_steps:
             steps_left = self.total_steps - self.progress.step
             text += f"  {tqdm.format_interval(steps_left * seconds / steps)} left"
         if self.verbose:

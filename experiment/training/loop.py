@@ -80,7 +80,7 @@ class TrainingLoop:
         self.average.update()
         self.hooks.call("after_step")
         self.finish_step()
-        self.logger.bar.update()
+        self.logger.count_step()
 
     def finish_step(self) -> None:
         """End the epoch if the step was its last, and note which periodic actions are now due."""

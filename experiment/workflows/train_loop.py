@@ -135,7 +135,7 @@ def build_loop(
         monitors=build_monitors(setup, hooks),
         previous_scores=comparable_scores(start, setup),
     )
-    logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
+    logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose, bool(settings.compile))
     feeds += setup.evaluation.feeds.values() if setup.evaluation else ()
     return TrainingLoop(
         progress=progress,
