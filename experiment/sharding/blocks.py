@@ -1,14 +1,13 @@
 """Choosing the blocks, which are the modules whose parameters are gathered only while they run."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
 from concern.errors import InputError
-from experiment.model.parameters import callable_members, outermost_matches, users_name
-
-MIN_LAYER_PARAMETERS = 1 << 18  # A single layer with fewer parameters is not worth its own all-gather.
+from experiment.model.blocks import count_parameters, repeated_blocks
+from experiment.model.parameters import outermost_matches, users_name
 
 
 def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.Module]:
@@ -32,39 +31,6 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.M
                 "outside it, so it cannot be gathered alone; leave it out, or name a module that holds both"
             )
     return blocks
-
-
-def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost repeated modules in `module`, such as a transformer's layers, to shard separately.
-
-    A module is repeated if its ModuleList, ModuleDict or Sequential has another module of the same class.
-    """
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    members = list(module.children())
-    if is_container:
-        members = [member for child in members for member in callable_members(child)]
-    class_counts = Counter(type(member) for member in members if count_parameters(member))
-    for member in members:
-        if is_container and class_counts[type(member)] > 1 and is_worth_gathering(member):
-            yield member
-        else:
-            yield from repeated_blocks(member)
-
-
-def is_worth_gathering(module: nn.Module) -> bool:
-    """Return whether `module` is worth its own all-gather as a separate FSDP module.
-
-    It must have a `forward`, and be either a large single layer or a module with submodules and parameters.
-    """
-    if type(module).forward is nn.Module.forward:  # The module only holds other modules.
-        return False
-    has_submodules = bool(list(module.children()))
-    return count_parameters(module) >= (1 if has_submodules else MIN_LAYER_PARAMETERS)
-
-
-def count_parameters(module: nn.Module) -> int:
-    """Return the number of elements in all the parameters of `module`."""
-    return sum(parameter.numel() for parameter in module.parameters())
 
 
 class ReferenceCounts:

@@ -1,7 +1,6 @@
 """Applying `fully_shard`. Each FSDP module, a block or the root, gathers its parameters together."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from concern.errors import InputError
 from concern.memory import set_malloc_limits
 from concern.shards import is_sharded, local_shard
 from experiment.distributed.group import Group
-from experiment.model.parameters import class_name, sparse_parameters
-from experiment.sharding.blocks import choose_blocks, count_parameters
+from experiment.model.blocks import count_parameters, describe_blocks
+from experiment.model.parameters import sparse_parameters
+from experiment.sharding.blocks import choose_blocks
 from experiment.sharding.mesh import make_mesh
 from experiment.sharding.settings import Sharding
 
@@ -126,8 +126,7 @@ def configure_fsdp_modules(root: nn.Module) -> None:
 def describe_sharding(model: nn.Module, mesh: DeviceMesh) -> str:
     """Return the log's line that says how many ways the model is sharded, and what its blocks are."""
     copies = f", in {mesh.size(0)} copies" if mesh.ndim > 1 else ""
-    class_counts = Counter(map(class_name, fsdp_modules_in(model)))
-    blocks = ", ".join(f"{count} × {name}" for name, count in class_counts.items()) or "none"
+    blocks = describe_blocks(fsdp_modules_in(model)) or "none"
     return f"the model is sharded {mesh.size(-1)} ways{copies}; its blocks: {blocks}"
 
 
