@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from concern.errors import InputError, suggest
 from concern.seeding import seed_globals
+from structure.attention_masks import MASKED_ARGUMENTS, KnownMask, Padding, has_padding, with_implied_masks
 from structure.count_check import MAX_SAMPLES, CountCheck, is_divisible
 from structure.joined import Joined, switch_to_eval
 from structure.label_observer import Inconclusive, LabelObserver
@@ -21,6 +22,7 @@ from structure.label_use import DeclaredLabelUse, LabelUse
 log = logging.getLogger("labrig")
 
 MULTI_LABEL = "multi_label_classification"  # This is a `problem_type` of transformers.
+PADDING_KEY = "labrig.has_padding"  # Under this key, a batch says for each of its masks if that has a zero.
 
 
 class Keywords(Joined):
@@ -57,10 +59,35 @@ class Keywords(Joined):
         self.has_builders_loss = loss is not None
         problem_type = getattr(getattr(base, "config", None), "problem_type", None)
         self.needs_float_labels = loss is None and problem_type == MULTI_LABEL
+        self.implied_masks: dict[str, str] = {}  # A dry run fills this in; see `with_implied_masks`.
+
+    def with_padding_known(self, batch: Any, host_batch: Any) -> Any:
+        """Return a copy of a batch for `forward`, which also says which of its masks have padding.
+
+        That is read from `host_batch`, the same batch before it was moved to the device.
+        """
+        if not isinstance(batch, Mapping):
+            return batch
+        masks = {name: host_batch.get(self.inputs.get(name, name)) for name in MASKED_ARGUMENTS}
+        return {**batch, PADDING_KEY: {name: has_padding(mask) for name, mask in masks.items()}}
+
+    def with_known_masks(self, keywords: dict[str, Any], padding: dict[str, bool | None]) -> dict[str, Any]:
+        """Return the keyword arguments with masks that tell transformers whether they have padding."""
+        keywords = with_implied_masks(keywords, self.implied_masks)
+        for name, is_padded in padding.items():
+            if is_padded is not None and type(keywords.get(name)) is Tensor:
+                keywords[name] = KnownMask.of(keywords[name], Padding(is_padded))
+        return keywords
 
     def forward(self, batch: Any, training: bool = True) -> Any:
         """Return `(loss, logits)` in training, and otherwise the logits, which need no labels."""
+        padding = None
+        if isinstance(batch, dict) and PADDING_KEY in batch:
+            batch = dict(batch)
+            padding = batch.pop(PADDING_KEY)
         keywords = self.keywords(batch, needs_labels=training)
+        if padding:
+            keywords = self.with_known_masks(keywords, padding)
         if not training:
             if self._loss:
                 keywords.pop("labels", None)

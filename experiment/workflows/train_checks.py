@@ -9,6 +9,7 @@ from experiment.evaluation.measurers import is_metric
 from experiment.model.dry_passes import DryPasses
 from experiment.model.flattening import flattening_collators, require_separate_texts
 from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
+from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
 from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
 from experiment.model.padding import config_with_padding, require_known_padding
 from experiment.model.peft_layers import has_peft_layers
@@ -36,6 +37,8 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         if has_peft_layers(setup.model):
             dry_checks.append(require_called_adapters)
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
+    if is_called_with_keywords(setup.model) and (setup.device.type != "cpu" or setup.settings.cuda_graph):
+        dry_checks.append(find_implied_masks)
     if not can_trace_step(setup):
         dry_checks.append(DryPasses.require_paired)
     if setup.group.size > 1:
