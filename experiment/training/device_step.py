@@ -6,7 +6,7 @@ that is not fused, and an optimizer that needs a closure. The host's side of an 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -20,10 +20,12 @@ from experiment.distributed.parallelism import Parallelism
 from experiment.model.forward import autocast, read_loss
 from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
-from experiment.optim.kernels import float32_rates, step_if_finite
+from experiment.optim.joint import members_of
+from experiment.optim.kernels import can_skip_on_device, float32_rates, step_if_finite
 from experiment.optim.master_weights import GradientSums, is_half, widen_gradients
 from experiment.training.buffer_backup import BufferBackup, SavedBuffers
 from experiment.training.settings import TrainSettings
+from structure.attention_masks import has_pretrained_model, masks_without_waits
 
 
 class StepOutput(NamedTuple):
@@ -94,7 +96,8 @@ class DeviceStep:
         self.scaler = make_scaler(model, settings, precision, device)
         self.backup = BufferBackup(model)
         self.has_half_weights = any(map(is_half, model.parameters()))
-        self.rates = float32_rates if device.type == "cuda" else nullcontext
+        self.rates = rounding_of_rates(device)
+        self.making_masks = masks_without_waits if has_pretrained_model(model) else nullcontext
         self.parallelism = parallelism
         self.timer = timer
         self.after_backward = after_backward
@@ -142,25 +145,26 @@ class DeviceStep:
         values: list[dict[str, Any]] = []
         losses = []
         sums = GradientSums(parameters) if self.has_half_weights and len(batches) > 2 else None
-        for batch, weight in zip(batches, weights, strict=True):
-            if sums:
-                sums.take()
-                if len(values) + 1 == len(batches):
-                    sums.give_back()
-            loss, batch_values = self.parallelism.call_model(self.forward, compute_loss, batch)
-            has_weight = torch.is_tensor(weight) or weight != 0
-            values.append(batch_values)
-            losses.append(batch_values["loss"] if has_weight else torch.zeros_like(loss))
-            self.timer.lap("forward")
-            if not has_weight:
-                self.parallelism.backward_and_discard(loss, parameters)
-            if sends_gradients and len(values) == len(batches):
-                self.parallelism.before_last_backward(optimizer)
-            if has_weight:
-                if torch.is_tensor(weight) or weight != 1:
-                    loss = loss * weight
-                (self.scaler.scale(loss) if self.scaler else loss).backward()
-            self.timer.lap("backward")
+        with self.making_masks():  # Activation checkpointing may make masks in the backward pass too.
+            for batch, weight in zip(batches, weights, strict=True):
+                if sums:
+                    sums.take()
+                    if len(values) + 1 == len(batches):
+                        sums.give_back()
+                loss, batch_values = self.parallelism.call_model(self.forward, compute_loss, batch)
+                has_weight = torch.is_tensor(weight) or weight != 0
+                values.append(batch_values)
+                losses.append(batch_values["loss"] if has_weight else torch.zeros_like(loss))
+                self.timer.lap("forward")
+                if not has_weight:
+                    self.parallelism.backward_and_discard(loss, parameters)
+                if sends_gradients and len(values) == len(batches):
+                    self.parallelism.before_last_backward(optimizer)
+                if has_weight:
+                    if torch.is_tensor(weight) or weight != 1:
+                        loss = loss * weight
+                    (self.scaler.scale(loss) if self.scaler else loss).backward()
+                self.timer.lap("backward")
         return Passes(values, losses, buffers)
 
     def forward(self, compute_loss: Callable[[Any], Any], batch: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -236,14 +240,25 @@ class DeviceStep:
     ) -> Tensor | bool:
         """Step the optimizer unless a loss or a gradient is not finite. Return whether it was skipped."""
         if self.skips_non_finite:
-            norm = gradients.norm
-            checks = self.parallelism.gradient_checks(parameters) if norm is None else [norm]
-            return step_if_finite(optimizer, gradients.loss_checks + checks, *closure)
-        if self.scaler:
-            self.scaler.step(optimizer)
-        else:
+            checks = gradients.loss_checks + self.gradient_checks(parameters, gradients)
+            return step_if_finite(optimizer, checks, *closure)
+        if not self.scaler:
             optimizer.step(*closure)
+        elif all(map(can_skip_on_device, members_of(optimizer))):
+            # The scaler's `step` would wait for the GPU, unless the optimizer's constructor was told `fused`.
+            step_if_finite(optimizer, self.gradient_checks(parameters, gradients))
+        else:
+            self.scaler.step(optimizer)
         return False
+
+    def gradient_checks(self, parameters: list[Tensor], gradients: Gradients) -> list[Tensor]:
+        """Return a few scalars that are all finite only if the parameters' gradients are."""
+        return self.parallelism.gradient_checks(parameters) if gradients.norm is None else [gradients.norm]
+
+
+def rounding_of_rates(device: torch.device) -> Callable[[Optimizer], AbstractContextManager[Any]]:
+    """Return the context for an optimizer's step. On a GPU, it rounds the rates as a CUDA graph would."""
+    return float32_rates if device.type == "cuda" else nullcontext
 
 
 def make_scaler(

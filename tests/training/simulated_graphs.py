@@ -1,6 +1,6 @@
 """A CUDA graph simulated on a CPU: operations are recorded with their tensors, and run again on those."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from experiment.training.graphs.cuda import CaptureError
 from experiment.training.graphs.source_lines import describe_capture_error
+from tests.training.waits import as_if_captured, reporting_waits
 
 
 def tensors_in(*values):
@@ -41,32 +42,17 @@ class Recording(TorchDispatchMode):
                 output.data.copy_(new)
 
 
-class Waits(TorchDispatchMode):
-    def __init__(self, on_wait):
-        super().__init__()
-        self.on_wait = on_wait
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        if operation is torch.ops.aten._local_scalar_dense.default:
-            self.on_wait()
-        return operation(*arguments, **(keywords or {}))
-
-
 class SimulatedCapturer:
     on_stream = nullcontext
+    reporting_waits = staticmethod(reporting_waits)
 
     def __init__(self, device):
         self.device = device
 
-    @contextmanager
-    def reporting_waits(self, on_wait):
-        with Waits(on_wait):
-            yield
-
     def capture(self, work, pool):
         recording = Recording()
         try:
-            with torch.random.fork_rng(), recording:
+            with torch.random.fork_rng(), as_if_captured(), recording:
                 return recording.replay, work()
         except Exception as error:
             raise CaptureError(describe_capture_error(error)) from None

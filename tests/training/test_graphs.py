@@ -26,6 +26,7 @@ from tests.support import (
     resumed_at,
     train,
     variant,
+    weights,
 )
 from tests.training.simulated_graphs import SimulatedCapturer
 
@@ -41,7 +42,7 @@ def replays(project, monkeypatch):
     """The number of replays of the passes, of the update and of the average."""
     if not ON_GPU:
         monkeypatch.setattr("experiment.training.graphs.cuda.capturer_for", SimulatedCapturer)
-        monkeypatch.setattr(device_step, "nullcontext", float32_rates)
+        monkeypatch.setattr(device_step, "rounding_of_rates", lambda device: float32_rates)
         monkeypatch.setattr(source_lines, "is_user_file", lambda filename: filename.endswith("parts.py"))
     counts, replay = dict.fromkeys(("CapturedPasses", "StepOutput", "NoneType"), 0), Replayer.replay
 
@@ -178,6 +179,34 @@ def test_what_a_replay_would_skip_is_named_and_still_happens(replays, body, caus
         line = [one.strip() for one in Path("parts.py").read_text().splitlines()].index(body) + 1
         assert f"parts.py:{line}: " in message
     assert list(replays) == [0, 0, 0]
+
+
+def test_a_wait_in_a_library_is_named_with_the_users_line_that_leads_to_it():
+    setup = "self.mean = nn.BatchNorm1d(2, momentum=None)"
+    (message,) = messages_of_same_run(*with_model("self.mean(batch['x'])", setup))
+    line, _, route = message.partition(" waits for the GPU")
+    assert "batchnorm.py:" in line and "num_batches_tracked" in line
+    assert "parts.py:" in route and "`self.mean(batch['x'])`" in route
+
+
+def test_a_scaled_update_without_the_check_for_nan_is_replayed(replays):
+    """The optimizer is fused after its construction, as labrig does it on a GPU."""
+    add_parts("""
+        class Fuse:
+            def before_train(self, trainer):
+                trainer.optimizers[""].param_groups[0].update(fused=True, foreach=None)
+
+            def before_step(self, trainer):
+                trainer.model.scale_up.fill_(1e9 if trainer.step == 12 else 1)
+    """)
+    model, _, *length = with_model(
+        "scale = self.scale_up", "self.register_buffer('scale_up', torch.ones(()))"
+    )
+    settings = [model, *length, "precision=fp16", "train.non_finite_limit=null", "hooks=[Fuse]"]
+    assert messages_of_same_run(*settings, "train.scheduler={optimizer: AdamW}") == []
+    assert list(replays) == [22, 21, 0]
+    final_weights = weights("workspace/graphed/version_0")
+    assert all(tensor.isfinite().all() for tensor in final_weights.values())  # The overflow was skipped.
 
 
 @pytest.mark.parametrize(

@@ -56,24 +56,24 @@ class Capturer:
             main_stream.wait_stream(self.stream)
 
     @contextmanager
-    def reporting_waits(self, on_wait: Callable[[], None]) -> Iterator[None]:
+    def reporting_waits(self, on_wait: Callable[[str, int], None]) -> Iterator[None]:
         """Within the block, call `on_wait` at each GPU sync in this thread or in its backward pass.
 
-        A step with a sync cannot be captured. Syncs are detected through the warnings of torch's sync debug
-        mode.
+        `on_wait` gets the file and the number of the line that waits. A step with a sync cannot be captured.
+        Syncs are detected through the warnings of torch's sync debug mode.
         """
         show_other_warning = warnings.showwarning
         step_thread = threading.current_thread()
 
         @torch.compiler.disable
-        def show_warning(message: Any, *details: Any) -> None:
+        def show_warning(message: Any, category: Any, filename: str, number: int, *details: Any) -> None:
             """Call `on_wait` for a sync warning that the step caused. Show other kinds of warning."""
             thread = threading.current_thread()
             if WAIT_WARNING not in str(message):
-                show_other_warning(message, *details)
+                show_other_warning(message, category, filename, number, *details)
             # Python gives the name "Dummy-N" to threads that it did not start, such as autograd's.
             elif thread is step_thread or thread.name.startswith("Dummy"):
-                on_wait()
+                on_wait(filename, number)
 
         earlier_mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from concern.snapshots import GLOBAL_GENERATORS, generator_state
 from experiment.training.graphs.cuda import Capturer
-from experiment.training.graphs.source_lines import describe_current_line
+from experiment.training.graphs.source_lines import describe_current_line, describe_wait
 from experiment.training.trainer import Trainer
 
 # C functions are matched by name, since each kind of file has a `write` of its own. A function that
@@ -43,6 +43,11 @@ def recording_side_effects(capturer: Capturer) -> Iterator[list[str]]:
         if effect and not effects:
             effects.append(f"{describe_current_line()} {effect}")
 
+    def record_wait(filename: str, number: int) -> None:
+        """Note a GPU sync with the source line that waits, if it is the first side effect."""
+        if not effects:
+            effects.append(describe_wait(filename, number))
+
     @torch.compiler.disable  # Otherwise torch.compile would trace it when it is called amid a compiled model.
     def on_call(frame: FrameType, event: str, function: Any) -> None:
         """The `sys.setprofile` callback: record a call if the function is known to have a side effect."""
@@ -53,7 +58,7 @@ def recording_side_effects(capturer: Capturer) -> Iterator[list[str]]:
 
     earlier_states = host_generator_states(capturer.device)
     earlier_profiler = sys.getprofile()
-    with capturer.reporting_waits(lambda: record("waits for the GPU, to read a value or to send one")):
+    with capturer.reporting_waits(record_wait):
         sys.setprofile(on_call)
         try:
             yield effects

@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch
 
-from concern.code_origin import is_labrig_file, is_user_file
+from concern.code_origin import INSTALLATION_FOLDERS, is_labrig_file, is_user_file
 from concern.files import display_path
 from experiment.training.device_step import DeviceStep
 
@@ -18,29 +18,51 @@ TORCH_FOLDER = Path(torch.__file__).parent
 OUTERMOST_CODE = (DeviceStep.run_passes.__code__, DeviceStep.update.__code__)
 
 
-def line_to_blame(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Return the source line that most likely prevents a CUDA graph, as its file, line number and text.
+def lines_to_blame(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int]]:
+    """Return the file and number of the lines that most likely prevent a CUDA graph, the innermost first.
 
-    `frames` has each stack frame with its line number, from the innermost outwards. The user's innermost line
-    is chosen, or else that of a library other than torch. If there is neither, the result is "the step".
+    `frames` has each stack frame with its line number, from the innermost outwards. The result has the user's
+    innermost line, and before it the innermost line of a library other than torch that this has led to.
+    Either may be missing.
     """
     lines = []
     for frame, number in frames:
+        filename = frame.f_code.co_filename
         if frame.f_code in OUTERMOST_CODE:
             break
-        lines.append((frame.f_code.co_filename, number))
-    user_lines = [(filename, number) for filename, number in lines if is_user_file(filename)]
-    library_lines = [(filename, number) for filename, number in lines if is_third_party_file(filename)]
-    if not user_lines and not library_lines:
-        return "the step"
-    filename, number = (user_lines or library_lines)[0]
+        if is_user_file(filename):
+            return [*lines, (filename, number)]
+        if not lines and is_third_party_file(filename):
+            lines.append((filename, number))
+    return lines
+
+
+def line_to_blame(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Return the user's innermost line among the frames, or else a library's, or else "the step"."""
+    lines = lines_to_blame(frames)
+    return describe_line(*lines[-1]) if lines else "the step"
+
+
+def describe_line(filename: str, number: int) -> str:
+    """Return a source line as its file, line number and text."""
     return f"{display_path(Path(filename))}:{number}: `{linecache.getline(filename, number).strip()}`"
 
 
+def describe_wait(filename: str, number: int) -> str:
+    """Return a sentence that names the line that is now waiting for the GPU, and the lines that led to it."""
+    callers = lines_to_blame(traceback.walk_stack(inspect.currentframe()))
+    clauses = [f"{describe_line(filename, number)} waits for the GPU, to read a value or to send one"]
+    clauses += [
+        f"it is reached from {describe_line(*line)}" for line in callers if line != (filename, number)
+    ]
+    return "; ".join(clauses)
+
+
 def is_third_party_file(filename: str) -> bool:
-    """Return whether the name is that of a real file, which belongs neither to torch nor to labrig."""
-    is_generated = filename.startswith("<")
-    return not (is_generated or is_labrig_file(filename) or Path(filename).is_relative_to(TORCH_FOLDER))
+    """Return whether the file is part of an installed package other than torch and labrig."""
+    path = Path(filename)
+    is_installed = not INSTALLATION_FOLDERS.isdisjoint(path.parts)
+    return is_installed and not (is_labrig_file(filename) or path.is_relative_to(TORCH_FOLDER))
 
 
 def describe_current_line() -> str:
