@@ -63,6 +63,14 @@ def restore_forward(module: nn.Module, instance_forward: Any) -> None:
         module.forward = instance_forward
 
 
+def wrapped_forward(module: nn.Module, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    """Return `wrap(module.forward)`, except that any activation checkpointing stays outside the wrapper."""
+    forward = module.forward
+    if isinstance(forward, partial) and forward.func is call_checkpointed:
+        return partial(call_checkpointed, module, wrap(forward.args[1]))
+    return wrap(forward)
+
+
 def call_checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a module's `forward` so that it keeps no activations, and runs again in the backward pass."""
     if not torch.is_grad_enabled():

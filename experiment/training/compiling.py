@@ -1,7 +1,10 @@
 """The key `train.compile`, which trains the model through torch.compile."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any, Literal
 
 import torch
@@ -9,13 +12,23 @@ from torch import nn
 
 from concern.config.markers import Objection
 from concern.errors import InputError, suggest
+from experiment.model.activations import restore_forward, wrapped_forward
+from experiment.model.blocks import describe_blocks, repeated_blocks
+from experiment.model.parameters import class_name, outermost_matches
+from structure.attention_masks import without_known_padding
+
+log = logging.getLogger("labrig")
+
+MANY_BLOCKS = 12  # A model with this many starts much sooner if they are compiled one at a time.
 
 
 @dataclass(kw_only=True)
 class Compile:
-    """The arguments of torch.compile.
+    """What to compile, and the arguments of torch.compile.
 
     Args:
+        blocks: Compile only the model's repeated blocks (true), or the modules with these names or classes.
+            Blocks that are alike are compiled once, so a deep model starts much sooner.
         mode: Any mode but the default chooses kernels by timing them, so results may not be bitwise
             reproducible.
         backend: The compiler for the traced graph.
@@ -25,6 +38,7 @@ class Compile:
         options: The backend's options, instead of `mode`.
     """
 
+    blocks: bool | Sequence[str] = False
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     backend: str = "inductor"
     fullgraph: bool = False
@@ -51,17 +65,100 @@ def has_own_graphs(arguments: dict[str, Any]) -> bool:
     return bool((arguments.get("options") or {}).get("triton.cudagraphs"))
 
 
-def compile_model(model: nn.Module, settings: bool | Compile, device: torch.device) -> Callable[..., Any]:
-    """Return the model as torch.compile wraps it, or the model itself if `settings` is False."""
-    if settings is False:
-        return model
-    arguments = asdict(Compile() if settings is True else settings)
+def compile_with(function: Callable[..., Any], settings: Compile, device: torch.device) -> Callable[..., Any]:
+    """Return a model or a function as torch.compile wraps it."""
+    arguments = asdict(settings)
+    del arguments["blocks"]
     if arguments["mode"] == "default":
         del arguments["mode"]
         if device.type == "cuda" and arguments["backend"] == "inductor" and torch.__version__ >= "2.10":
             # Otherwise Inductor autotunes the order of each reduction, and a resumed run might pick another.
             arguments["options"] = {"deterministic": True, **(arguments["options"] or {})}
     try:
-        return torch.compile(model, **arguments)
+        return torch.compile(function, **arguments)
     except RuntimeError as error:  # An option is unknown, or has a value of the wrong type.
         raise InputError(f"`train.compile`: {str(error).partition(', known options')[0]}") from None
+
+
+class CompiledModel:
+    """A model for training steps, which is compiled whole, block by block or not at all.
+
+    A step runs inside `with` this object, and calls `forward`. The blocks are compiled only for the length of
+    the `with` block, so validation, hooks and checkpoints get the model as the user made it.
+    """
+
+    def __init__(self, model: nn.Module, settings: bool | Compile, device: torch.device) -> None:
+        self.model = model
+        self.forward: Callable[..., Any] = model
+        self.block_forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self.instance_forwards: list[Any] = []
+        self.notice: str | None = None  # It is logged before the first step.
+        if settings is False:
+            return
+        settings = Compile() if settings is True else settings
+        if blocks := choose_blocks(model, settings.blocks):
+            self.block_forwards = compile_blocks(
+                blocks, partial(compile_with, settings=settings, device=device)
+            )
+            self.notice = (
+                f"compiling the model's blocks ({describe_blocks(blocks)}), so the first step is slow"
+            )
+            return
+        self.forward = compile_with(model, settings, device)
+        self.notice = "compiling the model, so the first step is slow"
+        if len(blocks := choose_blocks(model, True)) >= MANY_BLOCKS:
+            self.notice += f"; `train.compile.blocks` would compile only its {describe_blocks(blocks)}, once"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model is compiled as a whole."""
+        return self.forward is not self.model
+
+    def __enter__(self) -> None:
+        if self.notice:
+            log.info(self.notice)
+            self.notice = None
+        self.instance_forwards = [vars(block).get("forward") for block in self.block_forwards]
+        for block, forward in self.block_forwards.items():
+            block.forward = forward
+
+    def __exit__(self, *error: Any) -> None:
+        for block, instance_forward in zip(self.block_forwards, self.instance_forwards, strict=True):
+            restore_forward(block, instance_forward)
+
+
+def choose_blocks(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
+    """Return the modules to compile one at a time, for a value of `train.compile.blocks`."""
+    if isinstance(setting, bool):
+        return list(dict.fromkeys(repeated_blocks(model))) if setting else []
+    return outermost_matches(model, setting, "compile.blocks")
+
+
+def compile_blocks(
+    blocks: list[nn.Module], compile_function: Callable[[Any], Callable[..., Any]]
+) -> dict[nn.Module, Callable[..., Any]]:
+    """Return a compiled `forward` for each block. Blocks of one class and size share their compiled code.
+
+    torch.compile keeps up to eight graphs for a code object, and runs any further variant eagerly. So each
+    kind of block is called through a code object of its own.
+    """
+    callers: dict[Hashable, Callable[..., Any]] = {}
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for block in blocks:
+        kind = type(block), tuple(parameter.shape for parameter in block.parameters())
+        if kind not in callers:
+            code = call_forward.__code__.replace(co_name=f"{class_name(block)}_{len(callers)}")
+            callers[kind] = compile_function(FunctionType(code, globals()))
+        # torch.compile cannot trace a checkpoint whose function sets a variable, as some layers do.
+        forwards[block] = wrapped_forward(block, partial(partial, call_compiled, callers[kind]))
+    return forwards
+
+
+def call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def call_compiled(caller: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call compiled code, with ordinary tensors in the place of any KnownMask, which it need not trace."""
+    keywords = {name: without_known_padding(value) for name, value in kwargs.items()}
+    return caller(*map(without_known_padding, args), **keywords)

@@ -16,13 +16,15 @@ from experiment.model.forward import LossCount, detached, mean_as_scalar
 from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
-from experiment.training.compiling import compile_model
+from experiment.training.compiling import CompiledModel
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
 from experiment.training.step_weighting import StepWeighting
 from experiment.training.updater import Updater
+from structure.attention_masks import has_pretrained_model
 from structure.batch_counts import Sum
 from structure.joined import users_module
+from structure.keywords import Keywords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +57,9 @@ class Trainer:
     optimizers: dict[str, Optimizer]
     device: torch.device
     folder: Path
+    _compiled: CompiledModel
     _forward: Callable[[Any], Any]
+    _knows_padding: bool
     _weighting: StepWeighting
     _progress: Progress
     _length: RunLength
@@ -83,7 +87,11 @@ class Trainer:
         self.optimizers = {}  # A subclass's `build_optimizers` may read this.
         self.optimizers = self.build_optimizers()
         self._require_usable_optimizers(self.optimizers)
-        self._forward = partial(compile_model(run.model, self.settings.compile, self.device), training=True)
+        self._compiled = CompiledModel(run.model, self.settings.compile, self.device)
+        self._forward = partial(self._compiled.forward, training=True)
+        # A model that is compiled whole never looks at its masks' values.
+        has_masks = isinstance(run.model, Keywords) and has_pretrained_model(run.model)
+        self._knows_padding = has_masks and not self._compiled.is_whole
         self._weighting = run.weighting
 
     def _require_usable_optimizers(self, optimizers: Any) -> None:
@@ -106,10 +114,19 @@ class Trainer:
 
     def run_train_step(self, batches: list[Any]) -> None:
         """Call `train_step` for the loop. A subclass's may run backward passes of its own."""
-        if type(self).train_step is Trainer.train_step:
-            self.train_step(batches)
-        else:
-            self._parallelism.run_own_step(self.train_step, batches)
+        with self._compiled:
+            if type(self).train_step is Trainer.train_step:
+                self.train_step(self._with_padding_known(batches))
+            else:
+                self._parallelism.run_own_step(self.train_step, batches)
+
+    def _with_padding_known(self, batches: list[Any]) -> list[Any]:
+        """Return the step's batches, which tell a model of transformers whether their masks have padding."""
+        if not self._knows_padding:
+            return batches
+        model: Any = self.model
+        pairs = zip(batches, self._updater.batches, strict=True)
+        return [model.with_padding_known(batch, fetched.content) for batch, fetched in pairs]
 
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""

@@ -3,10 +3,11 @@
 import pytest
 
 from tests.distributed.support import job, needs_sharding, run, together
-from tests.support import add_parts, rows, train
+from tests.support import add_parts, assert_same_run, log, rows, train
 
 pytestmark = [pytest.mark.xdist_group("hub"), needs_sharding]
 
+JOBS = {"sharded": [], "compiled": ["train.compile={blocks: true, backend: eager}"]}
 PARTS = """
     class Writer(nn.Module):
         def __init__(self):
@@ -40,5 +41,7 @@ def test_a_process_generates_while_another_has_no_batch_left(project):
     add_parts(PARTS)
     settings = ["structure.builder.model={class: Writer}", "structure.measurer=TokenSum", "train.steps=2"]
     settings += ["validation.data_loaders.dev.batch_size=40", "hang_timeout=60s"]
-    together(2, job("sharded", *settings, "train.sharding=full"))
+    together(2, *(job(name, *settings, "train.sharding=full", *more) for name, more in JOBS.items()))
     assert rows(run("sharded"), "dev") == rows(train(*settings).folder, "dev")
+    assert "compiling the model's blocks (2 × GPT2Block)" in log(run("compiled"))
+    assert_same_run(run("compiled"), run("sharded"))

@@ -1,0 +1,159 @@
+"""Models of transformers under `cuda_graph` and `compile`. Without a GPU, the graphs are simulated."""
+
+import json
+
+import pytest
+import torch
+
+from experiment.training import device_step, trainer
+from structure.attention_masks import KnownMask, Padding
+from tests.hub.families import DECODER, FAMILIES, LENGTH, TOKENS, Family, continued_text, decoder
+from tests.support import AUTO, add_parts, assert_same_run, log, same, train, weights, write
+from tests.training.test_graphs import GRAPH, ON_GPU, messages_of_same_run, replays  # noqa: F401
+from tests.training.waits import watching_steps
+
+pytestmark = pytest.mark.xdist_group("hub")
+
+MODELS = FAMILIES | {
+    "mistral": decoder(DECODER | {"sliding_window": 4}),
+    "xlm": Family("MaskedLM", continued_text, TOKENS | {"emb_dim": 32, "n_layers": 1, "n_heads": 2}, None),
+}
+SAMPLES = """
+    class Samples(list):
+        def __init__(self):
+            super().__init__(torch.load("samples.pt"))
+"""
+
+
+def write_experiment(name, masks="padded", has_lora=False, **settings):
+    """Write an experiment whose masks are `padded`, `full` of ones, `absent`, or `mixed` between batches."""
+    family = MODELS[name]
+    torch.manual_seed(0)
+    samples = [family.sample(index) for index in range(4)]
+    for sample in samples[: {"full": 4, "mixed": 2}.get(masks, 0)]:
+        sample["attention_mask"] = torch.ones(LENGTH, dtype=torch.long)
+    for sample in samples if masks == "absent" else ():
+        del sample["attention_mask"]
+    torch.save(samples, "samples.pt")
+    add_parts(SAMPLES)
+    config = {"class": "transformers.AutoConfig.for_model", "model_type": name, **family.settings, **settings}
+    model = {"class": f"transformers.AutoModelFor{family.head}.from_config", "config": config}
+    if has_lora:
+        lora = {"class": "peft.LoraConfig", "task_type": family.task_type, "target_modules": family.targets}
+        model = {"class": "peft.get_peft_model", "model": model, "peft_config": lora}
+    experiment = {
+        "package": ["./parts.py"],
+        "structure": {"builder": {"model": model, "call": "keywords"}},
+        "train": {
+            "data_loader": {"dataset": {"class": "Samples"}, "batch_size": 2, "shuffle": False},
+            "scheduler": {"optimizer": "AdamW", "optimizer_args": {"lr": 0.01, "fused": True}},
+            "steps": 8,
+        },
+        "logger": {"log_interval": 2, "writers": []},
+    }
+    return write("model.json", json.dumps(experiment))
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU, transformers' own masks may choose other kernels")
+@pytest.mark.parametrize(
+    ("name", "masks"), [("llama", "padded"), ("bert", "padded"), ("t5", "padded"), ("llama", "full")]
+)
+def test_a_step_reads_no_value_and_takes_one_path_with_transformers_own_bits(monkeypatch, name, masks):
+    file = write_experiment(name, masks)
+
+    def last_step(run_name, is_captured):
+        with watching_steps(is_captured) as steps:
+            train(f"name={run_name}", "train.steps=2", file=file)
+        return steps[-1]
+
+    watched, captured = last_step("watched", False), last_step("captured", True)
+    assert watched.waits == [] and watched.operators == captured.operators
+    for module in (device_step, trainer):
+        monkeypatch.setattr(module, "has_pretrained_model", lambda model: False)
+    alone = last_step("alone", False)
+    assert "masking_utils.py" in alone.waits[0]
+    assert alone.operators != last_step("alone_captured", True).operators
+    assert_same_run("workspace/watched/version_0", "workspace/alone/version_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "masks", "has_lora", "settings"),
+    [
+        ("llama", "mixed", True, {}),
+        ("llama", "absent", True, {}),
+        ("llama", "padded", False, {"attn_implementation": "eager"}),
+        ("mistral", "mixed", False, {}),
+        ("gpt2", "absent", False, {}),
+        ("bert", "mixed", True, {}),
+        ("bert", "mixed", False, {"attn_implementation": "eager"}),
+        ("t5", "mixed", True, {}),
+        ("bart", "mixed", False, {}),
+        ("whisper", "padded", False, {}),
+    ],
+)
+def test_a_model_is_replayed_with_the_eager_bits(replays, name, masks, has_lora, settings):  # noqa: F811
+    assert messages_of_same_run(file=write_experiment(name, masks, has_lora, **settings)) == []
+    assert next(iter(replays)) == (4 if masks == "mixed" else 6)
+
+
+def test_a_model_that_makes_its_mask_from_the_padding_token_is_not_given_one():
+    file = write_experiment("xlm", "absent", pad_index=0)
+    graphed = train("name=graphed", GRAPH, file=file)
+    assert graphed.model.implied_masks == {}
+    assert_same_run(graphed.folder, train(file=file).folder)
+
+
+def test_a_wait_in_transformers_is_named_by_its_line():
+    file = write_experiment(
+        "llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    )
+    (message,) = messages_of_same_run(file=file)
+    assert "modeling_rope_utils.py:" in message and "reached from" not in message
+
+
+@pytest.mark.parametrize("change", [lambda mask: mask.__setitem__(0, 0), lambda mask: mask[0].zero_()])
+def test_a_mask_that_is_written_to_forgets_that_it_had_no_padding(change):
+    mask = KnownMask.of(torch.ones(2, 3), Padding(False))
+    assert mask.shape == (2, 3) and mask.to(torch.bool).padding.is_present is False
+    change(mask.view(2, 3))
+    assert mask.to(torch.bool).padding.is_present is None
+
+
+@pytest.fixture
+def graph_sizes(monkeypatch):
+    """The number of nodes in each graph that torch.compile traces. The graphs run as they are."""
+    sizes, real_compile = [], torch.compile
+
+    def backend(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **_: real_compile(model, backend=backend, fullgraph=True)
+    )
+    return sizes
+
+
+@pytest.mark.parametrize("setting", ["train.ema=0.9", "train.activation_checkpointing=[LlamaDecoderLayer]"])
+def test_a_repeated_block_is_compiled_once(graph_sizes, setting):
+    file = write_experiment("llama", has_lora=True, num_hidden_layers=12)
+    settings = [setting, "train.steps=2", "validation.data_loaders.dev={dataset: Samples, batch_size: 3}"]
+    compiled = train("name=compiled", "train.compile={blocks: true}", *settings, file=file)
+    assert len(graph_sizes) == 2  # The input of the first block needs no gradient, unlike that of the others.
+    assert "compiling the model's blocks (12 × LlamaDecoderLayer)" in log(compiled.folder)
+    assert same(weights(compiled.folder), weights(train(*settings, file=file).folder))
+    assert not any("forward" in vars(module) for module in compiled.model.modules())
+
+
+def test_a_whole_model_is_compiled_as_one_graph(graph_sizes):
+    train("train.compile=true", "train.steps=3", file=write_experiment("llama", "mixed"))
+    assert len(graph_sizes) == 1
+
+
+def test_compiled_blocks_are_replayed_and_resume_with_the_same_bits(replays, stopped_at):  # noqa: F811
+    file = write_experiment("llama", "mixed", num_hidden_layers=2)
+    blocks = "train.compile={blocks: [LlamaMLP], backend: eager}"
+    assert messages_of_same_run(blocks, file=file) == []
+    assert next(iter(replays)) == 4
+    stopped_at(3, blocks, GRAPH, file=file)
+    assert_same_run(train(AUTO, blocks, GRAPH, file=file).folder, "workspace/eager/version_0")
