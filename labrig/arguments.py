@@ -20,19 +20,23 @@ COMMANDS = {
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
     "search": "look for the best settings in ranges, given as path=log(a,b), stopping poor trials early",
-    "find": "suggest a learning rate, or the largest batch size that fits",
+    "find": "suggest a learning rate, a batch size, or a text detector's thresholds",
     "compare": "show the scores of runs, with the settings that differ",
     "report": "write a run's report.html",
     "new": "write a small working experiment with its own parts.py",
     "list": "show the components, or one with its arguments",
     "schema": "write a JSON Schema for completion in editors",
 }
-
+# Each of these follows its command's name, and has flags and a module of its own.
+SUBCOMMANDS = {
+    "find": {"thresholds": "choose a text detector's image size and thresholds on validation data"}
+}
 
 TASK_COMMANDS = ("predict", "export")  # Tasks add flags to these.
 MAX_PROCESSES = 256
 MAX_TRIALS = 10_000
 OPERANDS = {
+    "thresholds": "RUN [path=value ...]",
     "sweep": "FILE ... path=a,b ...",
     "search": "FILE ... path=RANGE ...",
     "find": "{lr,batch-size} FILE ... [path=value ...]",
@@ -57,7 +61,7 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
 
     `with_installed_tasks` imports the tasks of other packages, to add their flags to `predict` and `export`.
     """
-    summary = COMMANDS[command]
+    summary = (COMMANDS | SUBCOMMANDS["find"])[command]
     parser = argparse.ArgumentParser(
         program, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
@@ -89,7 +93,7 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
         add_process_arguments(parser)
     if command in ("train", "eval", "predict"):
         add_ignored_flags(parser)
-    if command in ("train", "eval", "check", *TASK_COMMANDS):
+    if command in ("train", "eval", "check", "thresholds", *TASK_COMMANDS):
         add(
             "--code",
             choices=("saved", "current"),
@@ -104,6 +108,11 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
         )
     if command == "eval":
         add_eval_arguments(parser)
+    if command == "thresholds":
+        add("--data", metavar="NAME", help="the validation loader (default: the first)")
+        add("--keep-size", action="store_true", help="try no other image size")
+        add("-o", "--output", metavar="FILE", help="for the choice (default: thresholds.yaml in the run)")
+        add("--json", action="store_true", help="print the choice and its scores as JSON")
     if command in TASK_COMMANDS:
         add_task_options(parser, command, with_installed_tasks)
     return parser
@@ -114,6 +123,8 @@ def add_experiment_arguments(parser: argparse.ArgumentParser, command: str) -> N
     add = parser.add_argument
     parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
     parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
+    if command == "find":
+        parser.epilog += " For a trained text detector, see `%(prog)s thresholds --help`."
     if command == "search":
         parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)', 'logint(a,b)' or a,b,c."
     add(
@@ -125,7 +136,7 @@ def add_experiment_arguments(parser: argparse.ArgumentParser, command: str) -> N
     add_config(parser, "another way to give FILE")
     add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
     add("--origins", action="store_true", help="the same, with the origin of each value")
-    for flag in flags.EVAL if command == "eval" else flags.TRAIN:
+    for flag in flags.EVAL if command in ("eval", "thresholds") else flags.TRAIN:
         flag.add_to(parser)
 
 

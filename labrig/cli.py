@@ -24,7 +24,7 @@ def run(words: Sequence[str], script: str | None) -> int:
     """
     started = monotonic()
     # A process that is about to restart with a fixed hash seed is quicker without these imports.
-    from labrig.arguments import COMMANDS, overview, parse
+    from labrig.arguments import COMMANDS, SUBCOMMANDS, overview, parse
     from labrig.db_flags import report_ignored_flags
 
     exit_with_launcher()
@@ -38,7 +38,10 @@ def run(words: Sequence[str], script: str | None) -> int:
         return 0
     if command not in COMMANDS:
         raise InputError(f"unknown command `{command}`; {suggest(command, COMMANDS)}")
-    arguments = parse(command, Path(sys.argv[0]).name if script else f"labrig {command}", rest)
+    program = Path(sys.argv[0]).name if script else f"labrig {command}"
+    if rest and (subcommand := rest[0].lower()) in SUBCOMMANDS.get(command, ()):
+        command, program, rest = subcommand, f"{program} {subcommand}", rest[1:]
+    arguments = parse(command, program, rest)
     report_ignored_flags(arguments)
     arguments.started = started
     # `--help` is quicker without these imports.

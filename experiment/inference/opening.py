@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +34,7 @@ class ModelSource:
         load_config: Loads the experiment, for a command that merges several experiment files.
         code: Whether to run the code that the run `saved`, as by default, or the `current` files.
         check_config: Is called with this source and its config once that is loaded, and may raise an error.
+        later_files: Experiment files to lay over the experiment or the run folder `name`.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class ModelSource:
         load_config: "Callable[[], ExperimentConfig] | None" = None,
         code: "CodeChoice | None" = None,
         check_config: "Callable[[ModelSource, ExperimentConfig], None] | None" = None,
+        later_files: Sequence[str] = (),
     ) -> None:
         """Check that `name`, a file path or a recipe's name, exists, and import torch unless it is ONNX.
 
@@ -55,10 +57,15 @@ class ModelSource:
         self.load_config = load_config
         self.code = code
         self.check_config = check_config
+        self.later_files = later_files
         self.is_experiment = is_experiment(name)
         # Unlike pathlib, os.path accepts a name of any length, such as a prompt given by mistake.
         if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
             raise InputError(f"there is no model {absolute_path(name)}")
+        if later_files and not self.is_experiment:
+            raise InputError(
+                f"{later_files[0]} goes after a run folder or an experiment, but {name} is a model"
+            )
         if Path(name).suffix.lower() != ".onnx":
             with explaining_missing_torch(f"{name} is not an ONNX file, so it"):
                 importlib.import_module("torch")
@@ -119,7 +126,8 @@ class ModelSource:
 
         experiment = self.name if self.is_experiment else run_of(self.weights)
         assert experiment
-        return ExperimentConfig(experiment, self.overrides, self.shorthands, code_choice=self.code)
+        files = [experiment, *self.later_files]
+        return ExperimentConfig(files, self.overrides, self.shorthands, code_choice=self.code)
 
     @cached_property
     def stored_config(self) -> StoredConfig:

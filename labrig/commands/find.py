@@ -13,6 +13,7 @@ from experiment.distributed.ranks import is_launched
 from experiment.tuning.batch_size import BATCH_SIZE_PATH, find_size_limit
 from experiment.tuning.learning_rate import range_test, rate_paths
 from labrig import flags
+from labrig.arguments import SUBCOMMANDS
 from labrig.commands.shared import load_config, print_config_if_asked
 
 
@@ -22,7 +23,8 @@ def run(arguments: Namespace) -> int:
     first_word, *arguments.words = arguments.words or [""]
     subject = first_word.lower().replace("_", "-").replace("learning-rate", "lr")
     if subject not in finders:
-        raise InputError(f"say what to find, as in `labrig find lr FILE`; {suggest(subject, finders)}")
+        advice = suggest(subject, [*finders, *SUBCOMMANDS["find"]])
+        raise InputError(f"say what to find first, as in `labrig find lr FILE`; {advice}")
     if is_launched():
         raise InputError("a finder runs in one process; leave out the launcher")
     if arguments.resume:

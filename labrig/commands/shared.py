@@ -206,7 +206,7 @@ def command_line(command: str, *words: str) -> str:
     For example, it starts with `labrig train`, `python train.py` or `python -m labrig train`.
     """
     program = Path(sys.argv[0])
-    if program.name in ("train.py", "eval.py"):
+    if program.name in ("train.py", "eval.py") and command in ("train", "eval"):
         start = [shortest_path_to(sys.executable), str(program.with_name(f"{command}.py"))]
     elif program.stem == "labrig":
         start = [shortest_path_to(str(program)), command]

@@ -111,6 +111,10 @@ def closing_summary(config: ExperimentConfig, result: Result) -> str:
     if result.folder and (result.folder / "report.html").exists():
         paths["Report"] = result.folder / "report.html"
     lines = [f"{label + ':':12}{display_path(path)}" for label, path in paths.items() if path]
+    representer = getattr(config.settings.structure.representer, "component", None)
+    if result.folder and result.scores and getattr(representer, "labrig_task", None) == "detection":
+        finder = command_line("find", "thresholds", display_path(result.folder))
+        lines.append(f"{'Thresholds:':12}{finder}")
     if result.folder and (result.scores or result.evaluation):
         eval_flags = ["--visualize"] if config.settings.structure.visualizer else []
         lines.append(f"{'Next, try:':12}{command_line('eval', display_path(result.folder), *eval_flags)}")

@@ -49,6 +49,69 @@ class PolygonArray:
         self.spans = list(map(slice, starts, starts[1:]))
 
 
+class Overlaps:
+    """The truths and detections of many images that may match, which is the costly part of a matching.
+
+    The arguments are those of `match_all`. An index counts the truths, or the detections, of all the images.
+
+    Attributes:
+        is_counted_truth: Whether each truth is valid and not ignored.
+        is_counted_detection: Whether each detection is valid, and does not lie mostly in an ignored truth.
+        pairs: The sorted indices of each counted truth and counted detection whose IoU is above 0.5.
+    """
+
+    def __init__(
+        self,
+        truths_by_image: Sequence[Any],
+        ignored_by_image: Sequence[Any],
+        detections_by_image: Sequence[Any],
+    ) -> None:
+        """Intersect each image's true polygons with the detected polygons that lie near them."""
+        self.truths = truths = PolygonArray(truths_by_image)
+        self.detections = detections = PolygonArray(detections_by_image)
+        self.is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored_by_image])
+
+        # These arrays have an item for each pair of a truth and a detection that lie near each other.
+        pair_truths, pair_detections = near_pairs(truths, detections)
+        areas = shapely.area(
+            shapely.intersection(truths.polygons[pair_truths], detections.polygons[pair_detections])
+        )
+        detection_areas = detections.areas[pair_detections]
+        unions = truths.areas[pair_truths] + detection_areas - areas
+        has_ignored_truth = self.is_ignored[pair_truths]
+
+        self.is_counted_truth = truths.is_valid & ~self.is_ignored
+        self.is_counted_detection = detections.is_valid.copy()
+        self.is_counted_detection[pair_detections[has_ignored_truth & (areas > detection_areas / 2)]] = False
+        may_match = ~has_ignored_truth & self.is_counted_detection[pair_detections] & (areas > unions / 2)
+        self.pairs = sorted(
+            zip(pair_truths[may_match].tolist(), pair_detections[may_match].tolist(), strict=True)
+        )
+
+    def counts(self, is_kept: np.ndarray) -> dict[str, int]:
+        """Return the numbers of `matched` pairs, `detections` and `truths`, for the flagged detections."""
+        flags = is_kept.tolist()
+        return {
+            "matched": len(match_in_turn([pair for pair in self.pairs if flags[pair[1]]])),
+            "detections": int(np.count_nonzero(self.is_counted_detection & is_kept)),
+            "truths": int(np.count_nonzero(self.is_counted_truth)),
+        }
+
+
+def match_in_turn(pairs: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """Return the detection of each truth that gets one, if each takes the first that is still unmatched.
+
+    `pairs` has the sorted indices of each truth and detection that overlap enough.
+    """
+    detection_of_truth: dict[int, int] = {}
+    matched_detections = set()
+    for truth, detection in pairs:
+        if truth not in detection_of_truth and detection not in matched_detections:
+            detection_of_truth[truth] = detection
+            matched_detections.add(detection)
+    return detection_of_truth
+
+
 def match(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> Matching:
     """Match one image's detected polygons with its ground-truth polygons, by the ICDAR 2015 protocol.
 
@@ -67,29 +130,13 @@ def match_all(
     matched. A detection with more than half of its area inside one ignored truth is not scored. Nor is an
     invalid polygon, whose overlap is undefined.
     """
-    truths, detections = PolygonArray(truths_by_image), PolygonArray(detections_by_image)
-    is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored_by_image])
-
-    # These arrays have an item for each pair of a truth and a detection that lie near each other.
-    pair_truths, pair_detections = near_pairs(truths, detections)
-    overlaps = shapely.area(
-        shapely.intersection(truths.polygons[pair_truths], detections.polygons[pair_detections])
-    )
-    detection_areas = detections.areas[pair_detections]
-    unions = truths.areas[pair_truths] + detection_areas - overlaps
-
-    is_counted = detections.is_valid.copy()
-    is_counted[pair_detections[is_ignored[pair_truths] & (overlaps > detection_areas / 2)]] = False
-    may_match = ~is_ignored[pair_truths] & is_counted[pair_detections] & (overlaps > unions / 2)
-
-    is_missed = (truths.is_valid & ~is_ignored).tolist()
-    is_false_positive = is_counted.tolist()
-    detection_of_truth = {}
-    pairs = zip(pair_truths[may_match].tolist(), pair_detections[may_match].tolist(), strict=True)
-    for truth, detection in sorted(pairs):
-        if is_missed[truth] and is_false_positive[detection]:
-            is_missed[truth] = is_false_positive[detection] = False
-            detection_of_truth[truth] = detection
+    overlaps = Overlaps(truths_by_image, ignored_by_image, detections_by_image)
+    truths, detections, is_ignored = overlaps.truths, overlaps.detections, overlaps.is_ignored
+    detection_of_truth = match_in_turn(overlaps.pairs)
+    is_missed = overlaps.is_counted_truth.tolist()
+    is_false_positive = overlaps.is_counted_detection.tolist()
+    for truth, detection in detection_of_truth.items():
+        is_missed[truth] = is_false_positive[detection] = False
 
     is_invalid_truth = (~truths.is_valid & ~is_ignored).tolist()
     is_invalid_detection = (~detections.is_valid).tolist()

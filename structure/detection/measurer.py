@@ -37,10 +37,15 @@ class ImageResult:
         return match(self.truths, self.ignored, [region for region, score in pairs if score >= box_thresh])
 
 
-def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
-    """Return how the representer's regions match the labelled ones, for each image of a batch."""
+def require_polygons(batch: dict[str, Any]) -> None:
+    """Raise InputError if a batch lacks the labelled regions that scoring needs."""
     if "polygons" not in batch:
         raise InputError("scoring needs `polygons` in the batch; add MakeICDARData to the `processes`")
+
+
+def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
+    """Return how the representer's regions match the labelled ones, for each image of a batch."""
+    require_polygons(batch)
     if not isinstance(output, tuple | list):
         raise InputError("scoring needs regions, not maps; add `representer: SegDetectorRepresenter`")
     regions_by_image = output[0]  # The representer's output is (regions, scores).

@@ -106,6 +106,11 @@ class SegDetectorRepresenter:
         if self.grow_ratio and self.shrink_ratio:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
+    @property
+    def growth_factor(self) -> float:
+        """`grow_ratio`, or else its default for polygons or for rectangles."""
+        return self.grow_ratio or (2.0 if self.polygon else 1.5)
+
     def chosen_maps(self, pred: Maps | dict[str, Maps]) -> Maps:
         """Return `pred[self.dest]`. A prediction that is not a dict counts as the map `binary`."""
         maps = pred if isinstance(pred, dict) else {"binary": pred}
@@ -174,8 +179,7 @@ class SegDetectorRepresenter:
         """
         if self.shrink_ratio:
             return shrink_distance(shrunk_area, shrunk_perimeter, self.shrink_ratio)
-        default_ratio = 2.0 if self.polygon else 1.5
-        return (self.grow_ratio or default_ratio) * shrunk_area / shrunk_perimeter
+        return self.growth_factor * shrunk_area / shrunk_perimeter
 
     def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
         """Return a grown, rotated rectangle for each contour that is not too thin, and the score of each.

@@ -1,4 +1,5 @@
 import json
+import shlex
 import zipfile
 from contextlib import closing
 from dataclasses import replace
@@ -196,3 +197,70 @@ def test_batches_travel_in_8_bits_and_arrive_as_their_samples_would_stack(worker
     assert type(arrived) is dict and all(
         torch.equal(arrived[key], as_float[key]) for key in ("image", *TARGET_MAPS)
     )
+
+
+POOR_SETTINGS = """
+    define:
+      - name: small_pages
+        class: RenderedWords
+        size: 4
+        seed: 2
+        processes:
+          - {class: AugmentDetectionData, augmenter_args: [[Resize, 0.5]], only_resize: true}
+          - MakeICDARData
+          - NormalizeImage
+    structure: {representer: {grow_ratio: 0.3, box_thresh: 0.99}}
+    validation:
+      data_loaders: {unseen: {dataset: ^small_pages, batch_size: 3}}
+      visualize: false
+    evaluation:
+      data_loaders:
+        test:
+          dataset:
+            class: RenderedWords
+            size: 2
+            seed: 3
+            processes:
+              - {class: AugmentDetectionData, augmenter_args: [[Resize, 0.5]], only_resize: true}
+              - MakeICDARData
+              - NormalizeImage
+"""
+
+
+def test_found_thresholds_recover_the_score_and_reach_eval_predict_and_export(project, result):
+    files = [str(result.folder), str(write("poor.yaml", POOR_SETTINGS))]
+    found = command("find", "thresholds", *files, "--thresh", "0.95", "-o", "best.yaml", "--json")
+    choice = json.loads(found.stdout)
+    assert choice["loader"] == "unseen" and choice["before"]["scores"]["fmeasure"] == 0
+    assert choice["scores"]["fmeasure"] > 0.8 and choice["size"][1] > 0.5
+    evaluating, predicting, exporting, python = found.stderr.partition("To use it:\n")[2].splitlines()
+    scored = command(*shlex.split(evaluating)[1:], "--data", "unseen", "--json")
+    assert json.loads(scored.stdout) == {"unseen": choice["scores"]}
+
+    write_pages("IMAGES")
+    command(*shlex.split(predicting)[1:])
+    command(*shlex.split(exporting)[1:], "-o", "model.safetensors")
+    files.append("best.yaml")
+    assert python == f"  labrig.Predictor({files})"
+    for predictor in (labrig.Predictor(files), labrig.Predictor("model.safetensors")):
+        assert choice["representer"].items() <= vars(predictor.detector.representer).items()
+        assert predictor.detector.size_for(100, 100) == (round(100 * choice["size"][1]),) * 2
+        assert len(predictor("IMAGES/a.0.png")) == len(regions_in("demo_results")["res_a.0.txt"])
+
+
+def test_thresholds_are_not_chosen_on_test_images(project, result):
+    tested = write("tested.yaml", "evaluation: {data_loaders: {test: {dataset: ^unseen_data}}}")
+    for words, message in [
+        ([], "has only the test images"),
+        (["--data", "test"], "never on the test images"),
+        (["validation=null"], "never on the test images"),
+    ]:
+        assert message in command("find", "thresholds", result.folder, tested, *words, status=2).stderr
+    assert "is for a text detector" in command("find", "thresholds", "points.yaml", status=2).stderr
+
+
+def test_the_best_icdar_recipe_lets_no_test_image_choose():
+    settings = ExperimentConfig("icdar2015_best").settings
+    assert not settings.validation.data_loaders and list(settings.evaluation.data_loaders) == ["test"]
+    assert settings.structure.representer.arguments == {"thresh": 0.5, "box_thresh": 0.6, "shrink_ratio": 0.4}
+    assert settings.train.data_loader.call.arguments["dataset"].name == "ImageDataset"

@@ -85,8 +85,7 @@ def regions_section(representer: Any) -> dict[str, Any] | None:
         return None
     names = ("thresh", "box_thresh", "max_candidates", "polygon", "shrink_ratio")
     return {name: getattr(representer, name) for name in names} | {
-        # The margin for an area and a perimeter of 1 is the grow ratio, with its default applied.
-        "grow_ratio": None if representer.shrink_ratio else representer.margin(1, 1),
+        "grow_ratio": None if representer.shrink_ratio else representer.growth_factor,
         "smallest_kernel": 0 if representer.shrink_ratio or representer.polygon else MIN_KERNEL_THICKNESS,
         "smallest_region": MIN_REGION_THICKNESS,
     }

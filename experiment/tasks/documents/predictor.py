@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import get_args, overload
+from typing import Any, get_args, overload
 
 import cv2
 import numpy as np
@@ -43,6 +43,17 @@ log = logging.getLogger("labrig")
 Picture = str | os.PathLike[str] | np.ndarray | Image.Image
 
 
+def model_source(model: Any, overrides: Overrides) -> ModelSource:
+    """Return the source of a model that is given as a path, or as a list of paths of experiment files."""
+    paths = model if isinstance(model, list | tuple) and model else [model]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"`model` is the path of a file or a run folder, not {type(path).__name__}")
+    # A Path would drop the `./` that marks a file name.
+    name, *later_files = map(os.path.expanduser, paths)
+    return ModelSource(name, overrides, later_files=later_files)
+
+
 class Predictor:
     """A trained text detector. Call it on an image for its regions, or on a list for each image's regions.
 
@@ -50,6 +61,7 @@ class Predictor:
 
     Args:
         model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
+            In a list, a run folder or an experiment is followed by experiment files to lay over it.
         overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
         recognizer: A model that gives each region its `text`. It is named like `model`, or is a PaddleOCR
             ONNX file.
@@ -67,7 +79,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Detector,
+        model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Detector,
         overrides: Overrides = (),
         *,
         recognizer: str | os.PathLike[str] | Recognizer | None = None,
@@ -94,11 +106,8 @@ class Predictor:
         self.channels = channels
         self.orientation = orientation
         self.batch_size = batch_size
-        if not isinstance(model, str | os.PathLike | Detector):
-            raise InputError(f"`model` is the path of a file or a run folder, not {type(model).__name__}")
         if not isinstance(model, Detector):
-            name = os.path.expanduser(model)  # noqa: PTH111 - A Path would drop the `./` that marks a file name.
-            source = ModelSource(name, [overrides] if isinstance(overrides, str) else overrides)
+            source = model_source(model, [overrides] if isinstance(overrides, str) else overrides)
             model = open_detector(source, short_side, str(device))
         self.detector = model
         self.finder = RegionFinder(model, rescale and short_side is None)

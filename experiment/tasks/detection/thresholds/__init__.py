@@ -1,0 +1,1 @@
+"""`labrig find thresholds`: choosing the image size and the thresholds of a trained text detector."""
