@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d, relu
+from torch.nn.functional import conv2d, max_pool2d, pad, relu
 
 from structure.backbones.deformable import deformable_conv, offset_conv
+from structure.backbones.plain_layers import is_plain_conv, is_worth_rewriting
 from structure.backbones.pretrained import load_weights
 
 
@@ -21,6 +22,27 @@ def shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
     if stride == 1 and inputs == outputs:
         return nn.Identity()
     return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+
+def as_cells(pixels: Tensor) -> Tensor:
+    """Return (N, C, H, W) pixels as channels-last cells of 2 × 2, padded to a multiple of 8 channels."""
+    count, channels, height, width = pixels.shape
+    cells = (
+        pixels.reshape(count, channels, height // 2, 2, width // 2, 2).permute(0, 2, 4, 1, 3, 5).flatten(3)
+    )
+    return pad(cells, (0, -4 * channels % 8)).permute(0, 3, 1, 2)
+
+
+def stem_on_cells(images: Tensor, stem: nn.Conv2d) -> Tensor:
+    """Apply a 7 × 7 convolution of stride 2 and padding 3, as a 4 × 4 convolution on cells of 2 × 2 pixels.
+
+    That is more arithmetic, but a GPU's tensor cores are much faster with a cell's 16 channels than with a
+    pixel's three.
+    """
+    height, width = images.shape[-2:]
+    # A row and a column of zeros make the kernel 8 × 8, so it starts four pixels before its centre.
+    kernel = as_cells(pad(stem.weight, (1, 0, 1, 0)))
+    return conv2d(as_cells(pad(images, (4, 2 + width % 2, 4, 2 + height % 2))), kernel, stem.bias)
 
 
 class Block(nn.Module):
@@ -133,9 +155,15 @@ class ResNet(nn.Module):
                 assert isinstance(block, Block)
                 block.make_deformable(strided_offsets)
 
+    def apply_stem(self, images: Tensor) -> Tensor:
+        """Apply `conv1`, in the form that trains fastest on the images' device."""
+        if self.training and is_worth_rewriting(images) and is_plain_conv(self.conv1, nn.Conv2d, 7, 2, 3):
+            return stem_on_cells(images, self.conv1)
+        return self.conv1(images)
+
     def forward(self, images: Tensor) -> list[Tensor]:
         """Return the feature maps at strides 4, 8, 16 and 32."""
-        features = [max_pool2d(relu(self.bn1(self.conv1(images)), inplace=True), 3, stride=2, padding=1)]
+        features = [max_pool2d(relu(self.bn1(self.apply_stem(images)), inplace=True), 3, stride=2, padding=1)]
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             features.append(stage(features[-1]))
         return features[1:]

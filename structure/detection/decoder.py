@@ -1,6 +1,5 @@
 """DBNet's decoders, which turn a backbone's features into probability and threshold maps."""
 
-import math
 from typing import Annotated, Literal
 
 import torch
@@ -8,36 +7,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from structure.backbones.plain_layers import is_worth_rewriting
 from structure.detection.attention import AttentionType, ScaleFusion
+from structure.detection.heads import is_standard_head, make_head, run_heads
 
 Widths = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
 InnerWidth = Annotated[int, Field(ge=4, multiple_of=4)]
-
-
-def make_head(inputs: int, width: int, bias: bool, initial_probability: float) -> nn.Sequential:
-    """Return the layers that turn features at stride 4 into one channel of logits at the image's size.
-
-    `inputs` and `width` are the numbers of input and hidden channels. Before training, the sigmoid of those
-    logits is a flat map near `initial_probability`. `bias` gives the first convolution a bias.
-    """
-    hidden = nn.ConvTranspose2d(width, width, 2, stride=2)
-    output = nn.ConvTranspose2d(width, 1, 2, stride=2)
-    assert output.bias is not None
-    with torch.no_grad():
-        # Each 2 × 2 kernel starts with four equal values. With four random ones the map would begin as a
-        # checkerboard, which takes hundreds of steps to unlearn.
-        hidden.weight.copy_(hidden.weight[..., :1, :1].clone())
-        output.weight.copy_(output.weight[..., :1, :1] / width**0.5)
-        output.bias.fill_(math.log(initial_probability / (1 - initial_probability)))
-    return nn.Sequential(
-        nn.Conv2d(inputs, width, 3, padding=1, bias=bias),
-        nn.BatchNorm2d(width),
-        nn.ReLU(inplace=True),
-        hidden,
-        nn.BatchNorm2d(width),
-        nn.ReLU(inplace=True),
-        output,
-    )
 
 
 def upsample(features: Tensor, factor: int) -> Tensor:
@@ -48,6 +23,16 @@ def upsample(features: Tensor, factor: int) -> Tensor:
     # An export keeps interpolate, which ONNX Runtime runs faster than these reshapes, and also in int8.
     pixels = features.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, factor, -1, factor, -1)
     return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+
+def training_maps(heads: list[nn.Sequential], features: Tensor) -> list[Tensor]:
+    """Return each head's map of probabilities for the same features, computed in the way that trains fastest.
+
+    The maps are float32, since k × (binary − thresh) needs full precision.
+    """
+    if is_worth_rewriting(features) and all(is_standard_head(head) for head in heads):
+        return [logits.float().sigmoid() for logits in run_heads(heads, features)]
+    return [head(features).float().sigmoid() for head in heads]
 
 
 class SegDetector(nn.Module):
@@ -123,14 +108,16 @@ class SegDetector(nn.Module):
         their differentiable binarization `thresh_binary`.
         """
         fused = self.fuse(self.pyramid(features))
-        binary = self.binarize(fused).float().sigmoid()  # k × (binary − thresh) needs full precision.
         if not training:
-            return binary
+            return self.binarize(fused).float().sigmoid()
         if self.thresh is None:
-            return {"binary": binary}
+            return {"binary": training_maps([self.binarize], fused)[0]}
         if self.serial:
+            [binary] = training_maps([self.binarize], fused)
             fused = torch.cat([fused, interpolate(binary, fused.shape[2:])], dim=1)
-        thresh = self.thresh(fused).float().sigmoid()
+            [thresh] = training_maps([self.thresh], fused)
+        else:
+            binary, thresh = training_maps([self.binarize, self.thresh], fused)
         return {"binary": binary, "thresh": thresh, "thresh_binary": (self.k * (binary - thresh)).sigmoid()}
 
 

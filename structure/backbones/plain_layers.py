@@ -1,0 +1,36 @@
+"""Checking whether a layer does only what its class does, so that it may be computed another way."""
+
+from torch import Tensor, nn
+
+# On a CPU the plain layers are faster for the stem, and for the narrow heads that are trained there.
+REWRITTEN_DEVICES = ("cuda",)
+
+
+def is_worth_rewriting(inputs: Tensor) -> bool:
+    """Return whether the stem and the heads train faster in their rewritten forms on this tensor's device."""
+    return inputs.device.type in REWRITTEN_DEVICES
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Return whether a module has no hook, and its class's own `forward`."""
+    # torch has no public way to list hooks.
+    has_forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_backward_hooks = module._backward_hooks or module._backward_pre_hooks
+    return not (has_forward_hooks or has_backward_hooks or "forward" in module.__dict__)
+
+
+def is_plain_conv(
+    layer: nn.Module, kind: type[nn.Conv2d | nn.ConvTranspose2d], kernel: int, stride: int, padding: int
+) -> bool:
+    """Return whether a layer is an unmodified convolution of exactly this class, with no further options."""
+    return (
+        type(layer) is kind
+        and layer.kernel_size == (kernel, kernel)
+        and layer.stride == (stride, stride)
+        and layer.padding == (padding, padding)
+        and layer.output_padding == (0, 0)
+        and layer.dilation == (1, 1)
+        and layer.groups == 1
+        and layer.padding_mode == "zeros"
+        and is_unmodified(layer)
+    )
