@@ -1,6 +1,5 @@
 # The paper's ResNet-18 DBNet trains on ICDAR 2015 with a short schedule for one GPU, from ImageNet weights alone.
-# This recipe has never been trained to its end, so its settings are not tuned. A tenth of the training images is
-# held out for tuning them.
+# A tenth of the training images is held out. The test height and the representer's settings were chosen on those.
 import: [dbnet.yaml]
 define:
   - name: train_data
@@ -27,12 +26,15 @@ define:
     label_dir: $load_root$/icdar2015/test_gts
     processes:
       AugmentDetectionData:
-        augmenter_args: [[Resize, {height: 1024}]]
+        augmenter_args: [[Resize, {height: 1152}]]
 
   - name: unchanged_train_data
     base: test_data
     image_dir: $load_root$/icdar2015/train_images
     label_dir: $load_root$/icdar2015/train_gts
+
+structure:
+  representer: {grow_ratio: 1.5, thresh: 0.5, box_thresh: 0.6}
 
 precision: bf16
 channels_last: true

@@ -18,5 +18,6 @@ COMPONENTS = {
         "mobilenet": ["mobilenet_v3_large"],
         "plain": ["PlainBackbone"],
         "slim": ["SlimBackbone"],
+        "timm_models": ["TimmBackbone"],
     }
 }

@@ -5,7 +5,9 @@ from torch import nn
 from structure.backbones import mobilenet, resnet
 from structure.backbones.ink import InkBackbone
 from structure.backbones.plain import PlainBackbone
+from structure.backbones.plain_layers import is_unmodified
 from structure.backbones.slim import SlimBackbone
+from structure.backbones.timm_models import TimmBackbone
 from structure.detection.attention import ScaleFusion
 from structure.detection.decoder import SegDetector, SegSpatialScaleDetector
 from structure.detection.losses import BalanceBCELoss, BCEDiceLoss, DiceLoss, L1BalanceCELoss
@@ -17,6 +19,7 @@ BACKBONE_LAYERS = {
     InkBackbone,
     PlainBackbone,
     SlimBackbone,
+    TimmBackbone,
     mobilenet.mobilenet_v3_large,
     mobilenet.InvertedResidual,
     mobilenet.SqueezeExcite,
@@ -47,10 +50,8 @@ def has_only_known_layers(model: nn.Module) -> bool:
 def is_known_layer(module: nn.Module) -> bool:
     """Return whether a module is of one of labrig's or torch's classes, and behaves as that class does.
 
-    A subclass does not count. Nor does a module with a forward hook, or with a method that was replaced.
+    A subclass does not count. Nor does a module with a hook, or with a method that was replaced.
     """
-    if type(module) not in KNOWN_LAYERS:
-        return False
-    if module._forward_hooks or module._forward_pre_hooks:  # torch has no public way to list hooks.
+    if type(module) not in KNOWN_LAYERS or not is_unmodified(module):
         return False
     return not any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
