@@ -14,7 +14,7 @@ from concern.config.markers import Objection
 from concern.errors import InputError, suggest
 from experiment.model.activations import restore_forward, wrapped_forward
 from experiment.model.blocks import describe_blocks, repeated_blocks
-from experiment.model.parameters import class_name, outermost_matches
+from experiment.model.parameters import outermost_matches
 from structure.attention_masks import without_known_padding
 
 log = logging.getLogger("labrig")
@@ -97,9 +97,8 @@ class CompiledModel:
             return
         settings = Compile() if settings is True else settings
         if blocks := choose_blocks(model, settings.blocks):
-            self.block_forwards = compile_blocks(
-                blocks, partial(compile_with, settings=settings, device=device)
-            )
+            compiler = BlockCompiler(settings, device)
+            self.block_forwards = {block: compiler.forward_of(block) for block in blocks}
             self.notice = (
                 f"compiling the model's blocks ({describe_blocks(blocks)}), so the first step is slow"
             )
@@ -134,31 +133,35 @@ def choose_blocks(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Mo
     return outermost_matches(model, setting, "compile.blocks")
 
 
-def compile_blocks(
-    blocks: list[nn.Module], compile_function: Callable[[Any], Callable[..., Any]]
-) -> dict[nn.Module, Callable[..., Any]]:
-    """Return a compiled `forward` for each block. Blocks of one class and size share their compiled code.
+class BlockCompiler:
+    """Compiles the `forward` of blocks, so that those of one class and size share their compiled code.
 
     torch.compile keeps up to eight graphs for a code object, and runs any further variant eagerly. So each
-    kind of block is called through a code object of its own.
+    kind of call goes through a code object of its own, which leaves all eight for the shapes of batches.
     """
-    callers: dict[Hashable, Callable[..., Any]] = {}
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for block in blocks:
-        kind = type(block), tuple(parameter.shape for parameter in block.parameters())
-        if kind not in callers:
-            code = call_forward.__code__.replace(co_name=f"{class_name(block)}_{len(callers)}")
-            callers[kind] = compile_function(FunctionType(code, globals()))
+
+    def __init__(self, settings: Compile, device: torch.device) -> None:
+        self.compile = partial(compile_with, settings=settings, device=device)
+        self.compile(call_forward)  # This reports a wrong option before the run starts.
+        self.callers: dict[Hashable, Callable[..., Any]] = {}
+
+    def forward_of(self, block: nn.Module) -> Callable[..., Any]:
+        """Return a replacement for the block's `forward`, which is compiled when it is first called."""
+        shapes = tuple(parameter.shape for parameter in block.parameters())
         # torch.compile cannot trace a checkpoint whose function sets a variable, as some layers do.
-        forwards[block] = wrapped_forward(block, partial(partial, call_compiled, callers[kind]))
-    return forwards
+        return wrapped_forward(block, lambda forward: partial(self.call, (type(block), shapes), forward))
+
+    def call(self, block_kind: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a block's `forward` as compiled code, with an ordinary tensor for any KnownMask."""
+        args = tuple(map(without_known_padding, args))
+        kwargs = {name: without_known_padding(value) for name, value in kwargs.items()}
+        # The first block's input may need no gradient, and a batch without padding has None for its mask.
+        kind = block_kind, *(getattr(value, "requires_grad", None) for value in (*args, *kwargs.values()))
+        if kind not in self.callers:
+            code = call_forward.__code__.replace(co_name=f"block_{len(self.callers)}")
+            self.callers[kind] = self.compile(FunctionType(code, globals()))
+        return self.callers[kind](forward, *args, **kwargs)
 
 
 def call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
-
-
-def call_compiled(caller: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call compiled code, with ordinary tensors in the place of any KnownMask, which it need not trace."""
-    keywords = {name: without_known_padding(value) for name, value in kwargs.items()}
-    return caller(*map(without_known_padding, args), **keywords)

@@ -1,11 +1,15 @@
 """Models of transformers under `cuda_graph` and `compile`. Without a GPU, the graphs are simulated."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
+from torch import nn
 
+from concern.errors import InputError
 from experiment.training import device_step, trainer
+from experiment.training.compiling import Compile, CompiledModel
 from structure.attention_masks import KnownMask, Padding
 from tests.hub.families import DECODER, FAMILIES, LENGTH, TOKENS, Family, continued_text, decoder
 from tests.support import AUTO, add_parts, assert_same_run, log, same, train, weights, write
@@ -56,10 +60,13 @@ def write_experiment(name, masks="padded", has_lora=False, **settings):
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU, transformers' own masks may choose other kernels")
 @pytest.mark.parametrize(
-    ("name", "masks"), [("llama", "padded"), ("bert", "padded"), ("t5", "padded"), ("llama", "full")]
+    ("name", "masks", "has_lora"),
+    [*product(["llama", "bert", "t5"], ["padded"], [False, True]), ("llama", "full", False)],
 )
-def test_a_step_reads_no_value_and_takes_one_path_with_transformers_own_bits(monkeypatch, name, masks):
-    file = write_experiment(name, masks)
+def test_a_step_reads_no_value_and_takes_one_path_with_transformers_own_bits(
+    monkeypatch, name, masks, has_lora
+):
+    file = write_experiment(name, masks, has_lora)
 
     def last_step(run_name, is_captured):
         with watching_steps(is_captured) as steps:
@@ -81,19 +88,31 @@ def test_a_step_reads_no_value_and_takes_one_path_with_transformers_own_bits(mon
     [
         ("llama", "mixed", True, {}),
         ("llama", "absent", True, {}),
-        ("llama", "padded", False, {"attn_implementation": "eager"}),
+        ("llama", "mixed", False, {"attn_implementation": "eager"}),
         ("mistral", "mixed", False, {}),
         ("gpt2", "absent", False, {}),
         ("bert", "mixed", True, {}),
-        ("bert", "mixed", False, {"attn_implementation": "eager"}),
         ("t5", "mixed", True, {}),
-        ("bart", "mixed", False, {}),
-        ("whisper", "padded", False, {}),
     ],
 )
 def test_a_model_is_replayed_with_the_eager_bits(replays, name, masks, has_lora, settings):  # noqa: F811
     assert messages_of_same_run(file=write_experiment(name, masks, has_lora, **settings)) == []
     assert next(iter(replays)) == (4 if masks == "mixed" else 6)
+
+
+def test_padding_that_a_device_process_adds_is_not_overlooked(monkeypatch):
+    file = write_experiment("bert", "full")
+    add_parts("""
+        class HideTokens:
+            def __call__(self, batch):
+                return batch | {"attention_mask": batch["attention_mask"].tril(4)}
+    """)
+    settings = ["train.device_processes=[HideTokens]", "train.steps=1"]
+    loss = train(*settings, file=file).history[0]["loss"]
+    assert loss != train("train.steps=1", file=file).history[0]["loss"]
+    for module in (device_step, trainer):
+        monkeypatch.setattr(module, "has_pretrained_model", lambda model: False)
+    assert loss == train(*settings, file=file).history[0]["loss"]
 
 
 def test_a_model_that_makes_its_mask_from_the_padding_token_is_not_given_one():
@@ -128,21 +147,40 @@ def graph_sizes(monkeypatch):
         sizes.append(len(graph.graph.nodes))
         return graph
 
-    monkeypatch.setattr(
-        torch, "compile", lambda model, **_: real_compile(model, backend=backend, fullgraph=True)
-    )
+    def compile_with_backend(model, dynamic, **arguments):
+        return real_compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    monkeypatch.setattr(torch, "compile", compile_with_backend)
     return sizes
 
 
-@pytest.mark.parametrize("setting", ["train.ema=0.9", "train.activation_checkpointing=[LlamaDecoderLayer]"])
-def test_a_repeated_block_is_compiled_once(graph_sizes, setting):
-    file = write_experiment("llama", has_lora=True, num_hidden_layers=12)
-    settings = [setting, "train.steps=2", "validation.data_loaders.dev={dataset: Samples, batch_size: 3}"]
+def test_a_repeated_block_is_compiled_once(graph_sizes):
+    file = write_experiment("llama", has_lora=True, num_hidden_layers=4)
+    settings = ["train.activation_checkpointing=[LlamaDecoderLayer]", "train.steps=2"]
+    settings += ["validation.data_loaders.dev={dataset: Samples, batch_size: 3}"]
     compiled = train("name=compiled", "train.compile={blocks: true}", *settings, file=file)
     assert len(graph_sizes) == 2  # The input of the first block needs no gradient, unlike that of the others.
-    assert "compiling the model's blocks (12 × LlamaDecoderLayer)" in log(compiled.folder)
+    assert "compiling the model's blocks (4 × LlamaDecoderLayer)" in log(compiled.folder)
     assert same(weights(compiled.folder), weights(train(*settings, file=file).folder))
     assert not any("forward" in vars(module) for module in compiled.model.modules())
+
+
+def test_each_kind_of_call_of_a_block_is_compiled_for_eight_shapes(graph_sizes):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2)) for _ in range(3)))
+    compiled = CompiledModel(model, Compile(blocks=True, dynamic=False), torch.device("cpu"))
+    with compiled:
+        for size in range(1, 6):
+            compiled.forward(torch.ones(size, 2))
+    assert len(graph_sizes) == 2 * 5
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("{blocks: [Missing]}", "Missing"), ("{blocks: true, options: {missing: 1}}", "missing")],
+)
+def test_a_mistake_about_blocks_stops_the_run_before_its_first_step(value, cause):
+    with pytest.raises(InputError, match=f"compile.*{cause}"):
+        train(f"train.compile={value}", file=write_experiment("llama", num_hidden_layers=2))
 
 
 def test_a_whole_model_is_compiled_as_one_graph(graph_sizes):

@@ -35,7 +35,7 @@ from concern.tensors import is_dense
 from experiment.distributed.parallelism import Parallelism
 from experiment.optim.joint import JointOptimizer
 from experiment.run.progress import Progress
-from experiment.training.compiling import CompiledModel
+from experiment.training.compiling import BlockCompiler, CompiledModel
 from experiment.training.graphs.host_parts import ValueReader, readers_of
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
@@ -49,7 +49,8 @@ REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 # Objects of these types change as the run goes on, and a model's result does not depend on what they hold.
 EXEMPT_TYPES = (
-    *(CompiledModel, JointOptimizer, Parallelism, Progress, RunLength, StepWeighting, TrainSettings, Updater),
+    *(BlockCompiler, CompiledModel),
+    *(JointOptimizer, Parallelism, Progress, RunLength, StepWeighting, TrainSettings, Updater),
     *(Optimizer, LRScheduler, torch.amp.GradScaler, torch.utils.data.DataLoader, RemovableHandle),
     *(logging.Logger, logging.LoggerAdapter, logging.Handler, tqdm),
     *(threading.Thread, threading.Event, threading.Condition),
