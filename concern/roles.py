@@ -15,7 +15,14 @@ class ModelBuilder(Protocol):
 
 
 class Representer(Protocol):
-    """A component that decodes predictions, such as a probability map into regions."""
+    """A component that decodes predictions, such as a probability map into regions.
+
+    It may also have these methods:
+
+    - `run_model(model, batch, *, seed, limit=None)` returns the prediction in place of the model's `forward`,
+      as generating text does. `limit` is given if only that many samples are shown, and none is scored.
+    - `output_and_target(output)` returns the two arguments of a torchmetrics metric.
+    """
 
     def represent(self, batch: Any, pred: Any) -> Any:
         """Convert the model's raw prediction for a batch into the final output, such as boxes or labels."""

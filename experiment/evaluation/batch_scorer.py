@@ -61,6 +61,7 @@ class BatchScorer:
         representer = structure.representer
         measurer: Any = structure.measurer
         self.represent = output_call(representer.represent, representer, flags) if representer else None
+        self.run_model = getattr(representer, "run_model", None)
         self.validate_measure = None
         if measurer is not None and not is_metric(measurer):
             self.validate_measure = output_call(measurer.validate_measure, representer, flags)
@@ -83,7 +84,7 @@ class BatchScorer:
         fetched: Batch,
         index: int,
         *,
-        draw: bool,
+        pictures: int | None,
         files: bool,
         count: LossCount | Sum | None = None,
         checks_pairs: bool = False,
@@ -94,7 +95,7 @@ class BatchScorer:
             measurer: What `measurer_for_pass` returned.
             fetched: The batch as the loader supplied it, not yet on the device.
             index: The batch's index in the pass, which seeds the model's random numbers.
-            draw: Whether to include the visualizer's pictures.
+            pictures: How many of the visualizer's pictures are wanted at most, or None for all.
             files: Whether to include the representer's result files.
             count: Returns the number of items that the batch's loss is a mean over.
             checks_pairs: Whether to raise an InputError if the loss or the measurer broadcasts the outputs
@@ -112,10 +113,13 @@ class BatchScorer:
                 if checks_pairs and is_traceable(model):
                     compute_loss = partial(call_checking_pairs, compute_loss, model=model)
                 result.losses = read_loss(compute_loss(batch))[1]
-        if measurer is None and not (representer or draw):
+        draw = pictures != 0
+        writes_files = files and hasattr(representer, "result_files")
+        needs_all = measurer is not None or writes_files
+        if not (needs_all or draw or (representer and not self.run_model)):
             return result
         started = perf_counter()
-        pred = self.forward(model, batch, index, training=False)
+        pred = self.predict(model, batch, index, limit=None if needs_all else pictures)
         output = self.output_of(batch, pred)
         result.seconds = perf_counter() - started
         # torchmetrics compares the shapes itself.
@@ -126,7 +130,7 @@ class BatchScorer:
             trace.require_paired(result.raw, f"{type(measurer).__name__}.validate_measure")
         if draw:
             result.pictures = render_pictures(visualizer.visualize(batch, output, interested))
-        if files and hasattr(representer, "result_files"):
+        if writes_files:
             result.files = list(representer.result_files(batch, output))
         return result
 
@@ -134,7 +138,7 @@ class BatchScorer:
         """Raise an InputError if scoring a batch would make the model communicate with other processes."""
         if self.reports_loss:
             passes.require_independent(training=True)
-        if self.structure.measurer is not None or self.structure.representer:
+        if (self.structure.measurer is not None or self.structure.representer) and not self.run_model:
             passes.require_independent(training=False)
 
     def observe_labels(self, model: nn.Module, batch: Any) -> None:
@@ -157,6 +161,17 @@ class BatchScorer:
         seed_globals(self.seed, "validation", "forward", index, device=self.device)
         with autocast(self.device, self.precision):
             return model(batch, training=training)
+
+    def predict(self, model: nn.Module, batch: Any, index: int, limit: int | None = None) -> Any:
+        """Return the prediction for a batch: the model's, or what the representer's `run_model` makes of it.
+
+        `limit` tells `run_model` that only so many samples are needed.
+        """
+        if not self.run_model:
+            return self.forward(model, batch, index, training=False)
+        seed_globals(self.seed, "validation", "forward", index, device=self.device)
+        with autocast(self.device, self.precision):
+            return self.run_model(model, batch, seed=self.seed, limit=limit)
 
     def output_of(self, batch: Any, pred: Any) -> Any:
         """Return the prediction as the representer decodes it, or unchanged if there is no representer."""

@@ -44,7 +44,7 @@ def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool
     # The builder's models know their target, and their class axis unless a representer may have moved it.
     structure = evaluator.structure
     may_lack_keys = is_metric(structure.measurer) and (structure.representer or not isinstance(model, Joined))
-    if not (needs_scores or may_lack_keys):
+    if not (needs_scores or may_lack_keys or evaluator.scorer.run_model):
         return None
 
     def dry_run() -> ScoresAndModes | UndeclaredError | None:
@@ -91,6 +91,11 @@ def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) 
     if fetched is None:
         return None
     batch = to_device(fetched.content, evaluator.device)
+    if scorer.run_model and not needs_scores:
+        scorer.predict(
+            model, batch, 0, limit=0
+        )  # This checks the model and the batch, and generates nothing.
+        return None
     if not (needs_scores or is_class_axis_ambiguous(scorer, model, batch)):
         return None
     with WithoutCollectives() if evaluator.group.size > 1 else nullcontext():
@@ -99,7 +104,7 @@ def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) 
         loss_scores = {name: float(value) for name, value in losses.items()}
         if evaluator.structure.measurer is None:
             return loss_scores, {}
-        pred = scorer.forward(model, batch, 0, training=False)
+        pred = scorer.predict(model, batch, 0, limit=1)
     batch, pred = map_tensors((batch, pred), lambda tensor: tensor.cpu())
     measured = run_in_fork(partial(measure_batch, scorer, model, batch, pred))
     if measured is None:

@@ -204,7 +204,8 @@ class Evaluator:
                 is_first = is_first_pass and not turn
                 if is_first:
                     self.check_first_batch(weighting, batch)
-                options = {"draw": draw, "count": weighting.count, "checks_pairs": is_first}
+                pictures = outputs.max_pictures if draw else 0
+                options = {"pictures": pictures, "count": weighting.count, "checks_pairs": is_first}
                 # A rank with no batch left must still send its shards of a sharded model to the other ranks.
                 local_result = self.run_alone(
                     partial(score, batch, index, **options) if batch else lambda: None
@@ -264,7 +265,7 @@ class Evaluator:
         for place, index in enumerate(indices, 1):
             batch = feed.batch_of_sample(index)
             pictures = self.scorer.score(
-                model, loader_pass.measurer, batch, index, draw=True, files=False
+                model, loader_pass.measurer, batch, index, pictures=None, files=False
             ).pictures
             saved_pictures.add_rendered(
                 {f"worst_{place}_{name}": picture for name, picture in pictures.items()}

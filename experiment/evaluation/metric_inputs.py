@@ -17,6 +17,7 @@ from experiment.evaluation.logits import (
     may_change_output,
     normalizer_of,
 )
+from experiment.evaluation.text_inputs import are_texts, text_arguments
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
 from structure.structure import Structure
@@ -45,6 +46,7 @@ class MetricInputs:
         self.target_key = structure.target
         self.declared_class_axis = structure.class_axis
         self.has_representer = structure.representer is not None
+        self.split_output = getattr(structure.representer, "output_and_target", None)
         self.earlier_class_axis: int | None = None  # of the latest output whose shape left no doubt
         self.has_printed_key = False
         self.declared_logits = structure.logits
@@ -61,7 +63,7 @@ class MetricInputs:
         Metrics must use the same alignment, as in next-token prediction. None means that the output and the
         target are compared as they are. The first call may run the model, to observe the alignment.
         """
-        if not isinstance(model, Joined):
+        if not isinstance(model, Joined) or self.split_output:
             return None
         if self.target_key and self.target_of(model, batch) is not model.labels_of(batch):
             return None
@@ -73,6 +75,9 @@ class MetricInputs:
         For next-token prediction, for example, that is `output[:, :-1]` and `target[:, 1:]`. `pred` is what
         the model returned, and `output` is `pred` as the representer decoded it.
         """
+        if self.split_output:
+            output, target = self.split_output(output)
+            return OutputAndTarget(output, self.target_of(model, batch) if self.target_key else target, None)
         target, pairing = self.target_of(model, batch), self.pairing(model, batch)
         class_axis = self.declared_class_axis or self.class_axis_of_loss(model, pairing)
         is_logits = self.is_known_as_logits(model, batch, output)
@@ -173,6 +178,8 @@ class MetricInputs:
         if the target has that shape. Raise InputError if the target contains the padding label -100 and the
         metric has no `ignore_index`.
         """
+        if are_texts(inputs.output) and isinstance(inputs.target, list | tuple):
+            return text_arguments(metric, inputs.output, inputs.target)
         output, target = map_tensors((inputs.output, inputs.target), widen_half_precision)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return output, target

@@ -34,7 +34,11 @@ def declared_task(config: ExperimentConfig) -> Declaration | None:
     if declaration := agreed_task(class_declarations([type(module)])):
         return declaration
     # A model with `read_input` takes inputs other than prompts, such as the images of a captioning model.
-    return "language" if is_causal_transformer(module) and not hasattr(module, "read_input") else None
+    if hasattr(module, "read_input") or not (base := generating_base(module)):
+        return None
+    # An encoder-decoder's inputs are known to be prompts only if its validation generates text too.
+    representer = getattr(config.settings.structure.representer, "component", None)
+    return "language" if not base.config.is_encoder_decoder or hasattr(representer, "run_model") else None
 
 
 def structure_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
@@ -118,13 +122,13 @@ def untrained_module(config: ExperimentConfig) -> Any:
     return users_module(config.build_model_alone(CPU))
 
 
-def is_causal_transformer(module: Any) -> bool:
-    """Return whether a module is a decoder-only generative model from transformers, with or without peft."""
+def generating_base(module: Any) -> Any:
+    """Return the module, or its base under peft, if that is a generative model of transformers, or None."""
     # Importing these libraries takes seconds. If the module comes from one, it has been imported already.
     if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
         module = module.get_base_model()
     if not (
         "transformers" in sys.modules and isinstance(module, sys.modules["transformers"].PreTrainedModel)
     ):
-        return False
-    return module.can_generate() and not module.config.is_encoder_decoder
+        return None
+    return module if module.can_generate() else None

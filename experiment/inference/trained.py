@@ -73,6 +73,11 @@ class LoadedModel:
         """The experiment's representer, which postprocesses the model's prediction, or None."""
         return self.build(self.config.settings.structure.representer)
 
+    def require_weights(self) -> None:
+        """Raise InputError if the weights are in an ONNX file, with which no text can be generated."""
+        if self.run_onnx:
+            raise InputError("text is generated with the model itself; use its checkpoint, not an ONNX file")
+
     def input_reader(self) -> Callable[[str], Any] | None:
         """Return the user's method `read_input`, which turns a command-line input into a sample, or None.
 
@@ -126,6 +131,9 @@ class LoadedModel:
         batch = to_device(collated, self.device)
         # Building the model draws random numbers too, so it comes before the seeding.
         predict = self.run_onnx or partial(self.model, training=False)
+        if run_model := getattr(self.representer, "run_model", None):
+            self.require_weights()
+            predict = partial(run_model, self.model, seed=self.config.seed)
         seed_globals(self.config.seed, "validation", "forward", index, device=self.device)
         with autocast(self.device, self.config.settings.precision):
             prediction = predict(batch)

@@ -1,7 +1,8 @@
-"""Language models over the bytes of UTF-8 text."""
+"""Language models over the bytes of UTF-8 text, and generating text with the models of transformers."""
 
 COMPONENTS = {
     "model": {"model": ["ByteTransformer"]},
-    "measurer": {"measurer": ["LanguageMeasurer"]},
-    "visualizer": {"visualizer": ["LanguageVisualizer"]},
+    "measurer": {"measurer": ["LanguageMeasurer"], "answers": ["ExactMatch"]},
+    "representer": {"text_generator": ["TextGenerator"]},
+    "visualizer": {"visualizer": ["LanguageVisualizer"], "answers": ["SampleAnswers"]},
 }

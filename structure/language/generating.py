@@ -1,8 +1,12 @@
 """Generating text with a model of bytes."""
 
+import re
 from typing import Any
 
 import torch
+
+# These are the control codes other than tab and newline, and the surrogates, which UTF-8 cannot encode.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def generate_bytes(
@@ -22,10 +26,8 @@ def generate_bytes(
 
 
 def replace_unprintable(text: str) -> str:
-    """Return the text with each unprintable character, except newlines and tabs, replaced by U+FFFD.
+    """Return the text with each control code, except newlines and tabs, replaced by U+FFFD.
 
     A barely trained model writes any byte, and some bytes would be control codes for the terminal.
     """
-    return "".join(
-        character if character.isprintable() or character in "\n\t" else "\ufffd" for character in text
-    )
+    return UNPRINTABLE.sub("\ufffd", text)
