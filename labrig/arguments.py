@@ -272,8 +272,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     if command == "export":
         add("-o", "--output", metavar="FILE", help="a .onnx, .pt2 or .safetensors file (default: model.onnx)")
         add("--data", metavar="LOADER", help="where examples come from (default: the first that eval scores)")
+        add("--merge", action="store_true", help="write a folder with peft's adapters merged into their base")
+        add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the merged model's weights")
     else:
-        add("--data", metavar="LOADER", help="write the output for each sample of this loader")
+        add("--data", metavar="LOADER", help="write the output for each sample of this loader or chat file")
         add("-o", "--output", metavar="FILE", help="a .jsonl file (default with --data: predictions.jsonl)")
         add(
             "-b",

@@ -99,6 +99,8 @@ def difference_from_base(
     tokenizer = tokenizer_among(preprocessors)
     if tokenizer and not (published_tokenizer and published_tokenizer.get_vocab() == tokenizer.get_vocab()):
         return f"{name} does not have the run's tokenizer"
+    if tokenizer and published_tokenizer.chat_template != tokenizer.chat_template:
+        return f"{name} does not have the run's chat template"
     return None
 
 

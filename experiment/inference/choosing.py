@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import display_path
+from experiment.inference.data_task import DataTask
 from experiment.inference.exported import ExportedFile
 from experiment.inference.opening import ModelSource
 from experiment.inference.standalone import StandaloneTask
@@ -41,6 +42,17 @@ def choose_task(source: ModelSource) -> ChosenTask | None:
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a labrig.Task, not a {type(task).__name__}")
     return ChosenTask(installed_name_of(type(task)) or name_of_class(type(task)), task)
+
+
+def choose_data_task(source: ModelSource) -> DataTask | None:
+    """Return the task that the key `task` or the builder's class declares, if it prepares the data itself.
+
+    Unlike `choose_task`, this builds no model.
+    """
+    settings = source.config.settings
+    is_declared = settings.task or hasattr(settings.structure.builder.component, "labrig_task")
+    chosen = choose_task(source) if is_declared else None
+    return chosen.task if chosen and isinstance(chosen.task, DataTask) else None
 
 
 def name_of_class(task_class: type) -> str:

@@ -19,6 +19,8 @@ from structure.keywords import without_adapters
 log = logging.getLogger("labrig")
 
 PLAIN_TEXT = " An Example, with 12 words… and é.\n"
+# Rounding in half precision moves a deep model's outputs by a few hundredths of their norm.
+MAX_ROUNDING_ERROR = 0.1
 
 
 class FolderCheck:
@@ -40,6 +42,29 @@ class FolderCheck:
         self.preprocessors = preprocessors
         self.examples = examples
         self.answers = answers_of(model, examples)
+
+    def follow_merge(self, merged: Any, is_approximate: bool) -> str:
+        """Expect the folder to hold `merged`, the trained model after merging, and return a remark or "".
+
+        If `is_approximate`, the merged model rounds differently. Its outputs must then be near the trained
+        model's, or RunError is raised, and the folder is compared with them instead.
+        """
+        self.adapter_name = None
+        if not (is_approximate and self.examples):
+            return ""
+        merged_answers = answers_of(merged, self.examples)
+        errors = [
+            relative_error(outputs[name], expected)
+            for outputs, expected_outputs in zip(merged_answers, self.answers, strict=True)
+            for name, expected in expected_outputs.items()
+        ]
+        if not all(error <= MAX_ROUNDING_ERROR for error in errors):
+            raise RunError(
+                f"the merged model's outputs differ from the run's by {max(errors):.0%}, so nothing was "
+                "written; try --dtype float32, or leave --merge out"
+            )
+        self.answers = merged_answers
+        return f" Merging rounded the outputs by up to {max(errors, default=0):.2%} of their norm."
 
     def may_have_classes(self, count: int) -> bool:
         """Return whether the shape of the model's logits allows `count` classes, or True with no examples."""
@@ -131,6 +156,13 @@ class FolderCheck:
         """Decode the examples' `input_ids` into texts, on which two tokenizers can be compared."""
         rows = [example["input_ids"].flatten() for example in self.examples if "input_ids" in example]
         return [tokenizer.decode(row[row < len(tokenizer)], skip_special_tokens=True) for row in rows]
+
+
+def relative_error(output: Any, expected: Any) -> float:
+    """Return the norm of two tensors' difference over the norm of `expected`, where that is finite."""
+    is_finite = expected.isfinite()
+    output, expected = output[is_finite].double(), expected[is_finite].double()
+    return float((output - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
 def call_outside(process: NewProcess, method: str, target_class: type, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """Choosing the checkpoint and the loaders for a command, and loading the checkpoint into its model."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -101,8 +102,17 @@ def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | N
     return config.settings.train.data_loader.call
 
 
+def is_data_file(config: ExperimentConfig, name: str) -> bool:
+    """Return whether the value of --data is the path of a file, and not the name of a loader."""
+    sections = (config.settings.evaluation, config.settings.validation)
+    is_loader = any(name in section.data_loaders for section in sections)
+    return not is_loader and os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113 - It may be too long.
+
+
 def unread_settings(config: ExperimentConfig, loader_name: str | None) -> Unread:
     """Return the settings that a command ignores if it trains nothing and has `loader_name` as --data."""
+    if loader_name and is_data_file(config, loader_name):
+        loader_name = None
     section = choose_loaders(config, loader_name, needed=False)
     if section is None:
         return {**TRAINING_SETTINGS, "train.data_loader": None}

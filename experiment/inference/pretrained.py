@@ -25,10 +25,12 @@ from experiment.config import ExperimentConfig
 from experiment.inference import adapters
 from experiment.inference.class_names import name_classes, names_in_data
 from experiment.inference.converting import silenced
+from experiment.inference.data_task import FolderParts
 from experiment.inference.examples import copy_sample, first_samples
 from experiment.inference.exported import FACTS_ENTRY
 from experiment.inference.folder_check import FolderCheck
 from experiment.inference.loading import choose_loader
+from experiment.inference.merging import Merge
 from experiment.inference.new_process import NewProcess
 from experiment.inference.preprocessors import (
     find_preprocessors,
@@ -69,6 +71,8 @@ def write_pretrained(
     facts_text: str,
     trained_classes: Sequence[Sequence[str]],
     process: NewProcess,
+    task_parts: FolderParts | None = None,
+    merge: Merge | None = None,
 ) -> None:
     """Replace the folder `path` with the model and all that its library needs to give the run's answers.
 
@@ -80,6 +84,8 @@ def write_pretrained(
         facts_text: The JSON object `labrig_model`, with the metadata of labrig and of the model's task.
         trained_classes: The class names of each training loader, as the run recorded them.
         process: The new process that opens the folder.
+        task_parts: What the model's task supplies in place of the loader.
+        merge: If it is given, the adapters are merged, and the whole model is written.
     """
     model = saveable_model(trained.module)
     base: Any = without_adapters(model)
@@ -87,9 +93,17 @@ def write_pretrained(
     require_unused(trained, origin, path)
     facts = json.loads(facts_text)
     with replacing_folder(path, is_output=is_from_unlisted_export) as folder:
-        examples = example_arguments(trained, loader_name)
-        preprocessors = choose_preprocessors(trained, loader_name, facts, origin)
+        preprocessors, examples, generation = task_parts or FolderParts(
+            examples=example_arguments(trained, loader_name),
+            preprocessors=choose_preprocessors(trained, loader_name, facts, origin),
+            generation={},
+        )
         check = FolderCheck(model, preprocessors, examples)
+        remark = ""
+        if merge:
+            is_approximate = merge.is_approximate(model)
+            model = base = merge.apply(model)
+            remark = check.follow_merge(model, is_approximate)
         candidates = [
             facts.get("classes", ()),
             *trained_classes,
@@ -110,12 +124,13 @@ def write_pretrained(
             summary += f" Its base is {display_path(path / base_name) if base_name else origin.name}."
         else:
             summary = check.run_opened(save_without_base(trained.config, model, folder))
+        update_generation_files(folder, generation)
     parts = ["the model" if base is model else "the adapter"]
     parts += [f"its {kind_of(preprocessor)}" for preprocessor in preprocessors]
     if class_names:
         parts.append(f"the names of its {len(class_names)} classes")
     print_result(f"The folder has {' and '.join(parts)}.")
-    print_result(summary)
+    print_result(summary + remark)
 
 
 def saveable_model(module: Any) -> Any:
@@ -250,6 +265,15 @@ def save_companions(model: Any, preprocessors: Sequence[Any], folder: Path) -> N
         generation.to_json_file(folder / "generation_config.json")
     for preprocessor in preprocessors:
         preprocessor.save_pretrained(folder)
+
+
+def update_generation_files(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Write `settings` into each generation config below `folder`. A value of None removes its entry."""
+    for file in folder.rglob("generation_config.json") if settings else ():
+        entries = json.loads(file.read_text()) | settings
+        file.write_text(
+            json.dumps({key: value for key, value in entries.items() if value is not None}, indent=2)
+        )
 
 
 def save_with_base(model: Any, preprocessors: Sequence[Any], origin: Origin, folder: Path) -> str | None:

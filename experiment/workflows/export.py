@@ -10,11 +10,13 @@ from concern.files import display_path
 from concern.seeding import CPU
 from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.batch_graph import graph_from_batches
-from experiment.inference.choosing import choose_task, task_of_file
+from experiment.inference.choosing import choose_data_task, choose_task, task_of_file
+from experiment.inference.data_task import DataTask
 from experiment.inference.examples import batch_of_each_sample, example_batches
 from experiment.inference.exporter import Exportable, facts_as_json, labrig_facts, write_export
 from experiment.inference.frozen import require_constant
 from experiment.inference.graph import FreeAxes, Graph
+from experiment.inference.merging import Merge
 from experiment.inference.new_process import new_process
 from experiment.inference.opening import ModelSource
 from experiment.inference.pretrained import write_pretrained
@@ -63,7 +65,10 @@ def export_folder(request: Request, output: Path) -> None:
             labrig_facts(task_name, announce_origin(source)), task.export_metadata(trained, flags)
         )
         manifest = read_manifest(run_of(source.weights))
-        write_pretrained(trained, output, flags.data, facts, manifest.classes if manifest else [], process)
+        classes = manifest.classes if manifest else []
+        task_parts = task.folder_parts(trained) if isinstance(task, DataTask) else None
+        merge = Merge(flags.dtype) if flags.merge else None
+        write_pretrained(trained, output, flags.data, facts, classes, process, task_parts, merge)
 
 
 def announce_origin(source: ModelSource) -> dict[str, Any]:
@@ -123,10 +128,12 @@ def opens_alone(source: ModelSource) -> bool:
     return not source.is_experiment and bool(source.export or task_of_file(source))
 
 
-def is_called_with_keywords(source: ModelSource) -> bool:
-    """Return whether the experiment's builder has `call: keywords`, which transformers models need."""
+def is_folder_model(source: ModelSource) -> bool:
+    """Return whether the model is a chat model or has `call: keywords`, and so is exported as a folder."""
     if opens_alone(source):  # It is never such a model, so its run's code must not be imported.
         return False
+    if choose_data_task(source):
+        return True
     builder = source.config.settings.structure.builder
     is_builder = isinstance(builder.component, type) and issubclass(builder.component, Builder)
     return is_builder and builder.arguments.get("call") == "keywords"

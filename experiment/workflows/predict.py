@@ -1,6 +1,6 @@
 """`labrig predict`: writing a trained model's output for each sample of a loader, or for a task's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
@@ -21,7 +21,6 @@ from experiment.distributed.joining import join_group
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
 from experiment.inference.choosing import choose_task
-from experiment.inference.loading import choose_loader
 from experiment.inference.opening import ModelSource
 from experiment.inference.record_files import arrays_folder, writing_records
 from experiment.inference.records import RecordMaker, RowWriter
@@ -74,22 +73,23 @@ def predict_loader(
     device_name: str = "auto",
     batch_size: int | None = None,
     num_workers: int | None = None,
+    open_data: Callable[[LoadedModel], DataLoader] | None = None,
 ) -> None:
     """Run the model on the loader `name`, and write a line of JSON per sample to `file`, in dataset order.
 
     With several ranks, whole batches are dealt out round-robin, and rank 0 gathers and writes the results.
-    `batch_size` and `num_workers` override the loader's settings.
+    `batch_size` and `num_workers` override the loader's settings. `open_data` makes the loader, if the
+    model's task does that itself.
     """
     config = source.config
     with locating_errors(config), join_group(device_name) as (group, device), torch_settings(config, None):
-        choose_loader(config, name)  # This reports a wrong name before anything is built.
         trained = load_for_loader(source, device)
         with (
             writing_records(file) if group.is_main else nullcontext(print) as write,
             in_run_directory(config),
         ):
             with group.main_process_first():
-                loader = loader_as_in_run(trained, name, group.is_main)
+                loader = open_data(trained) if open_data else loader_as_in_run(trained, name, group.is_main)
                 make_records = RecordMaker(trained, class_names_for(trained, loader))
             if group.size > 1 and loader.splits_by_rank:
                 raise InputError(
@@ -103,7 +103,7 @@ def predict_loader(
             with (
                 closing(loader.feed(config.seed, False, trained.device.type == "cuda", None, group)) as feed,
                 closing(feed.first_epoch_sharded(group.share)) as batches,
-                progress_bar(feed.samples, name, "sample") as bar,
+                progress_bar(feed.samples, Path(name).name, "sample") as bar,
             ):
                 for round_index, batch in enumerate(batches):
                     records = []

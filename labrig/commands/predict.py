@@ -7,10 +7,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from concern.config.resolve import absolute_path
 from concern.errors import InputError
-from experiment.inference.choosing import choose_task
+from experiment.inference.choosing import choose_data_task, choose_task
 from experiment.inference.request import Request
 from experiment.inference.standalone import StandaloneTask
 from experiment.inference.task_flags import defaults_of, flags_for_task, refuse_other_options
@@ -99,19 +100,26 @@ def input_option_of(arguments: Namespace) -> Option | None:
 
 def predict_data(request: Request) -> int:
     """Write the output for each sample of the loader that `--data` names, and return the exit status."""
+    from experiment.inference.loading import choose_loader, is_data_file
     from experiment.workflows.predict import predict_loader
     from labrig.commands.shared import start_processes
 
     source, arguments = request.source, request.flags
     if request.inputs:
         raise InputError(f"give either --data or inputs such as `{request.inputs[0]}`, not both")
-    refuse_other_options(None, "predict", arguments)
-    config = source.config
+    config, name = source.config, arguments.data
+    task = choose_data_task(source)
+    refuse_other_options(task, "predict", arguments)
+    if task and is_data_file(config, name):
+        name = str(absolute_path(name))
+    else:
+        choose_loader(config, name)  # This reports a wrong name before anything is built.
     _ = source.export  # This reports missing or unusable weights once, before any subprocess starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
     file = absolute_path(arguments.output or "predictions.jsonl")
+    open_data = partial(task.open_data, name=name, flags=arguments) if task else None
     predict_loader(
-        source, arguments.data, file, arguments.device, arguments.batch_size, arguments.num_workers
+        source, name, file, arguments.device, arguments.batch_size, arguments.num_workers, open_data
     )
     return 0
