@@ -1,11 +1,16 @@
 """What a tokenizer's chat template makes of a prompt, and the token with which it ends an answer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from concern.errors import InputError
 
 Messages = Sequence[Mapping[str, Any]]
+
+# This stands for a message's text, to find that in a rendering. No real text starts or ends as it does.
+MARK = "\ue000mark\ue001"
 
 
 def render(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
@@ -32,14 +37,64 @@ def prompt_tokens(
     return list(tokenizer(text, add_special_tokens=False)["input_ids"])  # The template writes those itself.
 
 
-def turn_end_ids(tokenizer: Any) -> list[int]:
-    """Return the token that the template writes after an assistant's text, or no token if it writes none.
+@dataclass(frozen=True)
+class TurnEnding:
+    """How a chat template ends an assistant's turn.
 
-    It may differ from the tokenizer's end token, which in many models ends only a whole document.
+    Args:
+        token: The token at which generation stops. It is empty if there is none.
+        trailer: What the template writes after that token, which the model never has to.
+        is_written: Whether the template writes the token. If not, it opens the next turn, or is the
+            tokenizer's end token.
+        after_call: What takes the place of an unwritten `token` after a tool call.
     """
-    answer = "Here the answer ends"
-    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
-    ending = render(tokenizer, messages).rpartition(answer)[2]
-    added = tokenizer.added_tokens_decoder
-    tokens = tokenizer(ending, add_special_tokens=False)["input_ids"]
-    return [token for token in tokens if token in added and str(added[token]).strip()][:1]
+
+    token: str
+    trailer: str = ""
+    is_written: bool = True
+    after_call: str = ""
+
+    def close(self, text: str, is_call: bool) -> str:
+        """Return a rendered conversation up to the token that ends its last turn, the assistant's."""
+        if self.is_written:
+            return text.removesuffix(self.trailer).rstrip()
+        return text.rstrip() + (self.after_call if is_call else self.token)
+
+
+def turn_ending(tokenizer: Any) -> TurnEnding:
+    """Observe how the template ends an answer, from what it writes after a last and an earlier one.
+
+    The token may differ from the tokenizer's end token, which in many models ends only a whole document.
+    """
+    end_token = tokenizer.eos_token or ""
+    added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+
+    def ending_before(*roles: str) -> str:
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        messages += [{"role": role, "content": "Thanks"} for role in roles]
+        with suppress(InputError):  # A template need not take every role.
+            return render(tokenizer, messages).partition(MARK)[2].partition("Thanks")[0]
+        return ""
+
+    def first_token_in(text: str) -> str:
+        found = [token for token in added if token.content in text]
+        found.sort(key=lambda token: (not token.special, text.index(token.content), -len(token.content)))
+        return found[0].content if found else ""
+
+    def opening_of(role: str) -> str:
+        rest = ending_before(role).removeprefix(last.rstrip()).lstrip()
+        return token if rest.startswith(token := first_token_in(rest)) else ""
+
+    last = ending_before()
+    ends_every_turn = end_token and end_token in last and end_token in ending_before("user")
+    if token := (end_token if ends_every_turn else first_token_in(last)):
+        return TurnEnding(token, last.partition(token)[2])
+    token = opening_of("user") or end_token
+    return TurnEnding(token, is_written=False, after_call=opening_of("tool") or token)
+
+
+def turn_end_ids(tokenizer: Any) -> list[int]:
+    """Return the tokens that end an assistant's turn. A tokenizer may have none."""
+    ending = turn_ending(tokenizer)
+    tokens = [token for token in dict.fromkeys([ending.token, ending.after_call]) if token]
+    return tokenizer.convert_tokens_to_ids(tokens)

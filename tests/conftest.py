@@ -32,6 +32,12 @@ def pytest_runtest_teardown(item):
             sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(folder)]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Prepared chat data is kept out of the user's cache."""
+    os.environ["LABRIG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's folder, outside the checkout, with points.yaml and parts.py. It is the working directory."""

@@ -49,6 +49,7 @@ class CsvTable:
     Attributes:
         titles: The titles of the columns.
         columns: The cells of each column. Numbers have decimal points.
+        lines: The line on which each row starts.
         separator: The character between two cells in the file.
         is_plain: Whether pandas finds the same cells in the file, given the user's options and the separator.
         is_whole: Whether the file was read to its end.
@@ -74,6 +75,7 @@ class CsvTable:
         self.separator, rest = self.find_table(content)
         header, *rows = self.split(rest)
         self.titles = self.titles_of(header, rows)
+        self.lines = [row.line for row in rows]
         width = len(self.titles)
         cells = [row.cells[:width] + [""] * (width - len(row.cells)) for row in rows]
         self.columns: list[Sequence[str]] = list(zip(*cells, strict=True))

@@ -10,7 +10,7 @@ import io
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ TEXT_SUFFIXES = ("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".json", ".jsonl", 
 # each file is judged by its first INSPECTED_CHARACTERS.
 MAX_SMALL_BYTES = 2**22
 INSPECTED_CHARACTERS = 2**18
-WHITESPACE = re.compile(r"\s*")
+VALUE_START = re.compile(r"[^\s\ufeff]")  # Files that were joined may each have a byte order mark.
 
 # For each dataset that `load_files` returned, this holds the files that it was loaded from.
 LOADED_FILES: WeakKeyDictionary[Any, "TableFiles"] = WeakKeyDictionary()
@@ -263,22 +263,28 @@ def refuse_constant(name: str) -> NoReturn:
 
 def parse_records(content: str, file: Path, **decoder_options: Any) -> list[Any]:
     """Return the rows in JSON Lines or in a JSON list, or raise an InputError if it is malformed or empty."""
-    decoder = json.JSONDecoder(**decoder_options)
     records: list[Any] = []
-    content = content.rstrip()
-    position = 0
-    while position < len(content):
-        spaces = WHITESPACE.match(content, position)
-        assert spaces
-        try:
-            value, position = decoder.raw_decode(content, spaces.end())
-        except json.JSONDecodeError as error:
-            line = content.count("\n", 0, spaces.end()) + 1 if records else error.lineno
-            raise InputError(f"{file}:{line}: not valid JSON: {error.msg}; correct or remove it") from None
+    for _, value in numbered_values(content, file, **decoder_options):
         records += value if isinstance(value, list) else [value]
     if not records:
         raise InputError(f"{file} has no rows; export it again")
     return records
+
+
+def numbered_values(content: str, file: Path, **decoder_options: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value in a file's `content` with its first line. Raise an InputError at a bad one."""
+    decoder = json.JSONDecoder(**decoder_options)
+    line, start, end = 1, 0, 0
+    while next_value := VALUE_START.search(content, end):
+        line += content.count("\n", start, next_value.start())
+        start, is_first = next_value.start(), not end
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            # A list has all the rows, whereas a row that is cut short fails only in the next line.
+            line = error.lineno if is_first and content[start] == "[" else line
+            raise InputError(f"{file}:{line}: not valid JSON: {error.msg}; correct or remove it") from None
+        yield line, value
 
 
 def as_parquet(content: str, file: Path, text_titles: Collection[str]) -> bytes:

@@ -1,0 +1,98 @@
+"""Keeping prepared chat data on the disk, so that later runs and other processes need only load it."""
+
+import hashlib
+import logging
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from concern.files import atomically, locking
+from data.chat.preparing import Corpus, Preparer
+from data.chat.reading import Rows
+
+log = logging.getLogger("labrig")
+
+# The tokens depend on the code of these modules, so its text is part of the key.
+SOURCE_MODULES = (
+    *(
+        f"data.chat.{name}"
+        for name in ("reading", "messages", "examples", "template", "tokenizing", "preparing")
+    ),
+    *("concern.chat_templates", "data.files.hub_csv", "data.files.hub_loading", "data.files.tables"),
+)
+
+
+def cache_folder() -> Path:
+    usual_folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "labrig")
+    return Path(os.environ.get("LABRIG_CACHE") or usual_folder, "chat").expanduser()
+
+
+def prepare_cached(preparer: Preparer, rows: Rows) -> Corpus:
+    """Return the corpus of these rows, from the cache if it is there.
+
+    One process prepares it while any others wait. A cache that cannot be written only costs time.
+    """
+    if not hasattr(preparer.tokenizer, "backend_tokenizer"):  # Nothing describes a tokenizer in Python fully.
+        return preparer.prepare(rows)
+    digest = rows.digest()
+    file = cache_folder() / key_of(preparer, digest) / "corpus.npz"
+    if corpus := load(file):
+        return corpus
+    with ExitStack() as stack:
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(
+                locking(file.parent, lambda: log.info(f"another process prepares {rows.name}"))
+            )
+        except OSError as error:
+            warn_of(error, rows)
+            return preparer.prepare(rows)
+        if corpus := load(file):
+            return corpus
+        corpus = preparer.prepare(rows)
+        if rows.digest() == digest:  # The rows may have been edited meanwhile.
+            try:
+                with atomically(file) as output:
+                    np.savez(output, **corpus._asdict())
+            except OSError as error:
+                warn_of(error, rows)
+        return corpus
+
+
+def key_of(preparer: Preparer, digest: str) -> str:
+    """Return a hash of everything that decides the corpus. `digest` is the hash of the rows."""
+    tokenizer = preparer.tokenizer
+    tokenizer("")  # The backend's description holds the truncation and the padding of the last call.
+    facts = [
+        digest,
+        replace(preparer, tokenizer=type(tokenizer).__name__),
+        tokenizer.backend_tokenizer.to_str(),
+        tokenizer.chat_template,
+        tokenizer.special_tokens_map,
+        tokenizer.split_special_tokens,
+        [version(library) for library in ("transformers", "tokenizers")],
+        [Path(str(sys.modules[name].__file__)).read_bytes() for name in SOURCE_MODULES],
+    ]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def load(file: Path) -> Corpus | None:
+    """Return the corpus in a file, or None if the file is missing or its checksums show damage."""
+    try:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+            return Corpus(*(arrays[name] for name in Corpus._fields))
+    except (OSError, EOFError, KeyError, ValueError, NotImplementedError, BadZipFile):
+        return None
+
+
+def warn_of(error: OSError, rows: Rows) -> None:
+    log.warning(
+        f"{rows.name} will be prepared again next time, since {cache_folder()} cannot be written: "
+        f"{error.strerror}; set LABRIG_CACHE to another folder"
+    )
