@@ -184,6 +184,11 @@ class Run:
         """Each value of config.yaml by dotted path, normalised so that equivalent forms compare equal."""
         return settings_in(self.config_text)
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values of the settings that config.yaml leaves out, by dotted path, as run.json has them."""
+        return self.info.get("defaults", {})
+
     @cached_property
     def fold_paths(self) -> list[str]:
         """The dotted keys of the settings that choose the cross-validation fold which this run holds out."""

@@ -1,5 +1,6 @@
 """Filtering runs by conditions such as `lr<0.01` or `user=ann`, and resolving the names in them."""
 
+import logging
 import operator
 import re
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from experiment.reporting.dates import parse_period
 from experiment.reporting.digests import DIGEST_NAMES
 from experiment.reporting.runs import FACTS, Run
 from experiment.run.metrics import is_number
+
+log = logging.getLogger("labrig")
 
 CONDITION = re.compile(
     r"\s*(?P<key>[^<>=!]+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>[^<>=\s].*)", re.DOTALL
@@ -45,6 +48,8 @@ class Key:
         if self.kind == "fact":
             return run.facts[self.name]
         values = run.settings if self.kind == "setting" else run.scores
+        if self.kind == "setting" and self.name not in values:
+            values = run.defaults
         return [values[self.name]] if self.name in values else []
 
 
@@ -59,7 +64,10 @@ def find_key(word: str, runs: Sequence[Run]) -> Key:
         return Key("fact", word)
     keys = [Key("setting", path) for path in dict.fromkeys(path for run in runs for path in run.settings)]
     keys += [Key("score", name) for name in dict.fromkeys(name for run in runs for name in run.scores)]
-    matches = [key for key in keys if word == key.name] or [key for key in keys if word in spellings_of(key)]
+    default_keys = [
+        Key("setting", path) for path in dict.fromkeys(path for run in runs for path in run.defaults)
+    ]
+    matches = keys_named(word, keys) or keys_named(word, default_keys)
     if not matches:
         names = [*FACTS, *(spelling for key in keys for spelling in spellings_of(key))]
         advice = f"give one of {', '.join(FACTS)}, a score, or a setting that a run's config.yaml has"
@@ -74,6 +82,11 @@ def find_key(word: str, runs: Sequence[Run]) -> Key:
             f"`{word}` may mean {' or '.join(f'`{key.name}`' for key in matches)}; give one of those"
         )
     return matches[0]
+
+
+def keys_named(word: str, keys: list[Key]) -> list[Key]:
+    """Return the key whose full name is `word`, or else the keys that have it as a short name."""
+    return [key for key in keys if word == key.name] or [key for key in keys if word in spellings_of(key)]
 
 
 def spellings_of(key: Key) -> list[str]:
@@ -157,4 +170,10 @@ class Condition:
 def select_runs(runs: Sequence[Run], texts: Sequence[str]) -> list[Run]:
     """Return the runs that meet all the conditions in `texts`, such as `lr<0.01` and `user=ann`."""
     conditions = [Condition(text, runs) for text in texts]
+    for key in dict.fromkeys(condition.key for condition in conditions if condition.key.kind == "setting"):
+        if names := [run.name for run in runs if "defaults" not in run.info and not key.values_in(run)]:
+            log.warning(
+                f"{len(names)} of the runs, such as {names[0]}, do not set `{key.name}`, and are from a "
+                "labrig that recorded no defaults; they count as having no value"
+            )
     return [run for run in runs if all(condition.holds_for(run) for condition in conditions)]

@@ -53,6 +53,7 @@ class RunInfo(LazyModel):
     versions: dict[str, Any] = {}
     model_dir: str = ""
     fold_settings: list[str] = []
+    defaults: dict[str, Any] = {}
 
 
 def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, Any], str | None]:

@@ -19,6 +19,7 @@ from experiment.distributed.group import Group
 from experiment.provenance.record import RECORD_KEY
 from experiment.provenance.start import describe_start
 from experiment.reporting.status import utc_timestamp
+from experiment.run.defaults import default_settings
 from experiment.run.folder import RunFolder, model_folder
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
@@ -150,6 +151,7 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
         "model_dir": setup.settings.model_saver.dir_path,
         "step": step,
         "fold_settings": list(folds_of(config)),
+        "defaults": default_settings(config.document.plan),
     }
     write_code(run.path, start, setup)
     assert setup.data.manifest

@@ -8,7 +8,7 @@ import pytest
 from concern.errors import InputError
 from experiment.reporting.dates import parse_period
 from labrig import cli
-from tests.support import write
+from tests.support import train, write
 
 NOW = datetime(2025, 3, 14, 9, 30)  # This is a Friday.
 
@@ -114,3 +114,18 @@ def test_a_wrong_condition_is_explained(compare, words, message):
 def test_dates_are_read_as_people_type_them(text, start, hours):
     first_moment = datetime.fromisoformat(start)
     assert parse_period(text, NOW) == (first_moment, first_moment + timedelta(hours=hours))
+
+
+def test_a_setting_that_a_run_leaves_out_has_its_default(project, capsys):
+    for overrides in ([], ["train.accumulate=2"], ["structure.builder.model.dropout=0.5"]):
+        train("train.epochs=1", "points.size=16", *overrides)
+
+    def versions(condition):
+        capsys.readouterr()
+        assert cli.run(["compare", "workspace", "--where", condition, "--json"], None) == 0
+        return "".join(run["run"][-1] for run in json.loads(capsys.readouterr().out)["runs"])
+
+    assert versions("accumulate=1") == "02"
+    assert versions("accumulate!=1") == "1"
+    assert versions("dropout<0.1") == "01"
+    assert versions("norm=false") == "012"
