@@ -114,6 +114,8 @@ class ImageDataset(ProcessedDataset):
             log.info("the boxes list their corners row by row, so the last two of each are swapped")
         if count := self.labels.mend_crossed_boxes():
             log.info(f"the corners of {count} of the boxes are out of order, so they are reordered")
+        if count := self.labels.uncross_polygons():
+            log.info(f"{count} of the polygons cross themselves, so their points are reordered")
         self.left_out_rows = image_check.read_errors
         self.orientations = image_check.choose_orientations()
         self.ignore_text = ignore_text

@@ -83,6 +83,21 @@ class Labels:
             count += int(is_box.sum())
         return count
 
+    def uncross_polygons(self) -> int:
+        """Reorder the points of each outline of more than four that crosses itself. Return how many did."""
+        points = np.frombuffer(self.coordinates, np.complex64)
+        ends = np.frombuffer(self.coordinate_ends, np.int64) // 2
+        sizes = np.diff(ends)
+        is_polygon = sizes > 4
+        if not is_polygon.any():
+            return 0
+        import shapely  # A dataset of boxes opens without it.
+
+        corners = points[np.repeat(is_polygon, sizes)].view(np.float32).reshape(-1, 2)
+        rings = shapely.linearrings(corners, indices=np.arange(is_polygon.sum()).repeat(sizes[is_polygon]))
+        regions = np.flatnonzero(is_polygon)[~shapely.is_simple(rings)]
+        return sum(uncross(points[ends[region] : ends[region + 1]]) for region in regions)
+
     def __len__(self) -> int:
         return len(self.images)
 
@@ -106,3 +121,28 @@ class Labels:
         """Return whether the dataset has at least one region, and every region's text is one of `texts`."""
         region_count = len(self.texts)
         return region_count > 0 and all(self.texts[index] in texts for index in range(region_count))
+
+
+def uncross(points: np.ndarray) -> bool:
+    """Reverse, in place, the points between any two sides that cross, and return whether there were any.
+
+    The points are complex numbers. This undoes a loop that a hand has drawn, and turns a lower edge that was
+    listed in the direction of the upper one. Each reversal shortens the outline, so the search ends.
+    """
+    has_changed = False
+    first = 0
+    while first < len(points):
+        starts = points.astype(np.complex128)
+        sides = np.roll(starts, -1) - starts
+        offsets = starts - starts[first]
+        # Two sides cross if the ends of each lie on opposite sides of the other.
+        across_first = (sides[first].conj() * offsets).imag * (sides[first].conj() * (offsets + sides)).imag
+        across_others = (sides.conj() * offsets).imag * (sides.conj() * (offsets - sides[first])).imag
+        crossed_sides = np.flatnonzero(((across_first < 0) & (across_others < 0))[first + 2 :]) + first + 2
+        if crossed_sides.size:
+            between = slice(first + 1, crossed_sides[0] + 1)
+            points[between] = points[between][::-1]
+            has_changed, first = True, 0
+        else:
+            first += 1
+    return has_changed

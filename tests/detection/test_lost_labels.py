@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import shapely
 
 from concern.errors import InputError
 from tests.data.support import warnings
@@ -157,3 +158,12 @@ def test_a_box_with_its_corners_out_of_order_is_mended_unless_a_number_may_be_mi
     boxes = [BOX] * 3 + [[BOX[index] for index in order] for order in ([0, 1, 3, 2], [0, 2, 1, 3])]
     rows = "\n".join("".join(f"{x},{y}," for x, y in box) + "word" for box in [*boxes, mistyped])
     assert read({"a.png": None, "a.txt": rows})["a.png"] == [(BOX, "word")] * 5 + [(mistyped, "word")]
+
+
+def test_a_polygon_whose_lower_edge_runs_like_its_upper_one_is_mended():
+    upper, lower = [[20, 20], [70, 10], [120, 20]], [[20, 40], [70, 30], [120, 40]]
+    outline = upper + lower[::-1]
+    rows = "\n".join("".join(f"{x},{y}," for x, y in points) + "word" for points in [outline, upper + lower])
+    sound, mended = (points for points, _ in read({"a.png": None, "a.txt": rows})["a.png"])
+    assert sound == outline
+    assert shapely.Polygon(mended).equals(shapely.Polygon(outline))
