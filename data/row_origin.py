@@ -22,12 +22,15 @@ class RowOrigin:
         kept_rows: For each sample, the index of its row in `source`. It is None for a stream.
         find_skipped: Yields the rows that were left out, in order.
         classes: The names of the classes, in the order of their numbers, if they were given.
+        missing_end_token: The tokenizer's end token, if the whole texts may lack it and the user has not
+            said whether that is meant.
     """
 
     source: Any
     kept_rows: np.ndarray | None
     find_skipped: Callable[[], Iterator[SkippedRow]]
     classes: tuple[str, ...]
+    missing_end_token: int | None = None
 
     def attach_to(self, dataset: Any) -> None:
         """Store this record of the untokenized rows on the tokenized `dataset`, for `origin_of` to find."""

@@ -39,6 +39,7 @@ MATRIX_USES = functions_named(
     "mm bmm addmm addmm_ einsum linear conv1d conv2d sin cos"
 )
 NEW_AXES = functions_named("__getitem__ unsqueeze")
+SELECTIONS = functions_named("__getitem__ masked_select")
 READS = functions_named("item tolist numpy __float__ __int__ __array__")
 SAMPLE_MAKERS = functions_named("rand randn randint tensor as_tensor")
 
@@ -74,6 +75,7 @@ class BroadcastTrace(TorchFunctionMode):
         self.crossings: list[Crossing] = []
         self.crossing_of = WeakIdKeyDictionary()  # This has each tensor that stems from such a matrix.
         self.sample_tensors = WeakIdKeyDictionary()  # Each maps to whether the code has just added an axis.
+        self.mask_of = WeakIdKeyDictionary()  # This has each tensor whose samples a mask has selected.
         for tensor in tensors_in(inputs):
             self.sample_tensors[tensor] = False
 
@@ -88,6 +90,11 @@ class BroadcastTrace(TorchFunctionMode):
         if func in SAMPLE_MAKERS or any(operand in self.sample_tensors for operand in operands):
             for output in plain_tensors_among([result]):
                 self.sample_tensors[output] = func in NEW_AXES and output.ndim > operands[0].ndim
+        if operands and is_plain(result):
+            if func in SELECTIONS and len(operands) > 1 and operands[1].dtype == torch.bool:
+                self.mask_of[result] = operands[1]
+            elif len(operands) == 1 and operands[0] in self.mask_of:
+                self.mask_of[result] = self.mask_of[operands[0]]
         crossed_operands = [operand for operand in operands if operand in self.crossing_of]
         if crossed_operands:
             self.follow(func, crossed_operands[0], operands, result)
@@ -107,6 +114,10 @@ class BroadcastTrace(TorchFunctionMode):
         if result.ndim != wide.ndim or not result.shape[0] == result.shape[axis] == wide.shape[0]:
             return False
         if narrow not in self.sample_tensors or wide not in self.sample_tensors:
+            return False
+        # Two groups of samples, such as the positive and the negative ones, have one size only by chance.
+        masks = [self.mask_of[operand].flatten() for operand in operands if operand in self.mask_of]
+        if len(masks) == 2 and not is_identical(*masks):
             return False
         # `outputs[:, None] - targets` asks for all pairs, whereas `targets[:, None]` should fit the outputs.
         if self.sample_tensors[wide] and (wide.requires_grad or not narrow.requires_grad):
@@ -135,8 +146,8 @@ class BroadcastTrace(TorchFunctionMode):
                 raise BroadcastError(
                     f"{culprit} broadcasts a tensor of shape {first} against one of shape {second}, which "
                     "compares each sample with all the others. Give the two the same shape, as with "
-                    "`output.squeeze(1)`. If all pairs are meant, give them the same number of axes, as with "
-                    "`target[None]`"
+                    "`output.squeeze(1)`. If all pairs are meant, set `structure.all_pairs: true`, or give "
+                    "the two the same number of axes, as with `target[None]`"
                 )
 
 

@@ -24,6 +24,7 @@ class Structure:
             ambiguous.
         logits: For torchmetrics, whether the output holds logits, and not probabilities. By default it does
             if the loss takes it as logits, or if any value of a loader lies outside 0 to 1.
+        all_pairs: Whether the loss or the measurer means to broadcast each sample against all the others.
     """
 
     builder: Annotated[ModelBuilder, Role("builder", default="Builder")]
@@ -33,6 +34,7 @@ class Structure:
     target: str | None = None
     class_axis: Literal[1, -1] | None = None
     logits: bool | None = None
+    all_pairs: bool = False
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -30,6 +30,7 @@ log = logging.getLogger("labrig")
 # These columns exist only while a dataset is tokenized: a row's index in its source, and whether it was cut.
 ROW_COLUMN, CUT_COLUMN = "labrig_row", "labrig_is_cut"
 NO_TOKENS = "it has no tokens"
+SEARCHED_ROWS = 100  # This many rows show whether a dataset's texts have an end token.
 
 
 def tokenize_rows(
@@ -42,7 +43,7 @@ def tokenize_rows(
     keep: Sequence[str] | None = None,
     label: str | None = None,
     label_names: Sequence[str] | None = None,
-    add_end_token: bool = False,
+    add_end_token: bool | None = None,
 ) -> Any:
     """Return a Hugging Face dataset with its text replaced by tokens. Rows without a token are dropped.
 
@@ -59,7 +60,7 @@ def tokenize_rows(
         label: The column of labels, if it has another name. It is renamed to `label`.
         label_names: The values that occur in the label column. The first becomes class 0, and so on.
         add_end_token: Whether to end each text that is not cut with the tokenizer's end token, from which a
-            language model learns to stop.
+            language model learns to stop. Training one needs this key, unless its texts have that token.
     """
     rows: Any = dataset
     refuse_several_splits(rows)
@@ -116,11 +117,14 @@ def tokenize_rows(
     tokenize = partial(tokenize_batch, **batch_arguments)
     tally = RowTally(max_length, length_limit(tokenizer, max_length))
     classes = tuple(label_names or ())
+    missing_token = getattr(tokenizer, "eos_token_id", None) if add_end_token is None else None
     if is_hugging_face_instance(rows, "IterableDataset"):
         result = rows.map(
             partial(tokenize_streamed, tokenize, tally), batched=True, remove_columns=dropped_columns
         )
-        RowOrigin(rows, None, partial(find_skipped_in_stream, rows, tokenize), classes).attach_to(result)
+        RowOrigin(
+            rows, None, partial(find_skipped_in_stream, rows, tokenize), classes, missing_token
+        ).attach_to(result)
         return result
 
     # `try_original_type` would cast the new label numbers back to the label column's original type.
@@ -138,7 +142,12 @@ def tokenize_rows(
     tally.add(len(rows), len(kept_rows), int(result.data.column(CUT_COLUMN).to_numpy().sum()))
     tally.log_counts("rows")
     result = result.remove_columns([ROW_COLUMN, CUT_COLUMN])
-    RowOrigin(rows, kept_rows, partial(rows_other_than, kept_rows, len(rows)), classes).attach_to(result)
+    if missing_token is not None:
+        first_rows = result.data.column("labels" if text_target else "input_ids")[:SEARCHED_ROWS].to_pylist()
+        if tally.cut == len(kept_rows) or any(missing_token in ids[1:] for ids in first_rows):
+            missing_token = None
+    find_skipped = partial(rows_other_than, kept_rows, len(rows))
+    RowOrigin(rows, kept_rows, find_skipped, classes, missing_token).attach_to(result)
     return result
 
 

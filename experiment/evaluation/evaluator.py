@@ -205,10 +205,11 @@ class Evaluator:
                 if is_first:
                     self.check_first_batch(weighting, batch)
                 pictures = outputs.max_pictures if draw else 0
-                options = {"pictures": pictures, "count": weighting.count, "checks_pairs": is_first}
+                checks_pairs = is_first and not self.structure.all_pairs
+                options = {"pictures": pictures, "count": weighting.count, "checks_pairs": checks_pairs}
                 # A rank with no batch left must still send its shards of a sharded model to the other ranks.
                 local_result = self.run_alone(
-                    partial(score, batch, index, **options) if batch else lambda: None
+                    partial(score, batch, index, **options) if batch and batch.samples else lambda: None
                 )
                 for result in filter(None, group.gather(local_result)):
                     loader_pass.add(result)

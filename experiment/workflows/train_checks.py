@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from concern.errors import UndeclaredError
+from data.loading.contents import all_datasets_in
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.measurers import is_metric
 from experiment.model.dry_passes import DryPasses
+from experiment.model.end_token import missing_end_tokens, require_end_token
 from experiment.model.flattening import flattening_collators, require_separate_texts
 from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
@@ -27,6 +30,12 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     dry_checks: list[Callable[[DryPasses], None]] = []
     if not setup.progress.step:
         loaders = [*setup.settings.data_loader.by_name().values()]
+        for end_token in missing_end_tokens(loaders, setup.model):
+            dry_checks.append(partial(require_end_token, end_token))
+        for loader in loaders:
+            for dataset in all_datasets_in(loader.dataset):
+                if key_request := getattr(dataset, "labrig_key_request", None):
+                    raise UndeclaredError(key_request)
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
         if config := config_with_padding(setup.model):
@@ -39,7 +48,7 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
     if is_called_with_keywords(setup.model) and (setup.device.type != "cpu" or setup.settings.cuda_graph):
         dry_checks.append(find_implied_masks)
-    if not can_trace_step(setup):
+    if not (can_trace_step(setup) or setup.experiment.structure.all_pairs):
         dry_checks.append(DryPasses.require_paired)
     if setup.group.size > 1:
         dry_checks += [scorer.require_independent for scorer in scorers]

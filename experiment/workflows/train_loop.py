@@ -164,7 +164,7 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
     # Only the file's hooks can have `after_backward`. labrig's own need the optimizers, which come later.
     hooks = Hooks(experiment.hooks, experiment.trainer)
     after_backward = partial(hooks.call, "after_backward") if hooks.having("after_backward") else None
-    step_class = PairedStep if can_trace_step(setup) else DeviceStep
+    step_class = PairedStep if can_trace_step(setup) and not experiment.structure.all_pairs else DeviceStep
     device_step = step_class(
         model, settings, experiment.precision, device, setup.parallelism, setup.timer, after_backward
     )

@@ -1,9 +1,11 @@
-"""The labels that transformers' collator makes when the end token also pads."""
+"""A language model learns its end token, also when that token pads."""
 
 import pytest
 import torch
 
+import labrig
 from data.loading.loader import DataLoader
+from data.text.rows import tokenize_rows
 from tests.hub.test_fine_tuning import save_gpt
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -67,3 +69,35 @@ def test_labels_of_different_lengths_are_padded_and_their_prompts_stay_ignored(t
     tokenizer.padding_side = "left"
     causal.pad_to_multiple_of = padding.pad_to_multiple_of = 3
     assert labels(causal)[1] == labels(padding)[1] == [*[IGNORED] * 5, 9]
+
+
+@pytest.mark.parametrize("is_stream", [False, True], ids=["rows", "stream"])
+def test_a_language_model_trains_only_once_it_is_clear_whether_its_texts_end(tokenizer, is_stream):
+    import datasets
+    import transformers
+
+    class Ends:
+        def before_train(self, trainer):
+            trainer.module.register_forward_pre_hook(self.note, with_kwargs=True)
+
+        def note(self, module, arguments, keywords):
+            self.last_label = keywords["labels"][0, -1].item()
+
+    def last_label(text, **keys):
+        rows = datasets.Dataset.from_dict({"text": [text] * 2})
+        dataset = tokenize_rows(rows.to_iterable_dataset() if is_stream else rows, tokenizer, "text", **keys)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        loader = {"dataset": dataset, "collect_fn": collator, "batch_size": 2}
+        model = transformers.AutoModelForCausalLM.from_pretrained("gpt")
+        experiment = {
+            "structure": {"builder": {"model": model, "call": "keywords"}},
+            "train": {"data_loader": loader, "scheduler": {"optimizer": "SGD"}, "steps": 1},
+            "hooks": [ends := Ends()],
+        }
+        labrig.load(experiment).train()
+        return ends.last_label
+
+    with pytest.raises(labrig.InputError, match=r"never learn to stop.*`add_end_token: true`"):
+        last_label("5 6 7")
+    assert last_label("5 6 7", add_end_token=True) == last_label("5 6 7 0") == END
+    assert last_label("5 6 7", add_end_token=False) == 7

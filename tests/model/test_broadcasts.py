@@ -1,5 +1,6 @@
 """Outputs are compared with their own targets, and never with those of all samples by accident."""
 
+import copy
 import logging
 import warnings
 from contextlib import nullcontext
@@ -28,6 +29,7 @@ MISTAKES = {
     "sample weights": lambda output, y: (output.square() * y).mean(),
     "stacked": lambda output, y: torch.stack([(output - y).abs().mean(), output.mean()]).sum(),
     "maps": lambda output, y: (output.view(8, 1, 1, 1) * y.view(8, 1, 1)).sum(),
+    "one group": lambda output, y: (output[y > 0] - y[y > 0]).abs().mean(),
     "quantiles": lambda output, y: torch.max(0.9 * (y - output), 0.1 * (output - y)).mean(),
 }
 PAIRWISE = {
@@ -41,6 +43,7 @@ PAIRWISE = {
     "distances": lambda output, y: (output.square() + y.square()).addmm(output, y[None], alpha=-2).mean(),
     "no diagonal": lambda output, y: (output - y).fill_diagonal_(0).abs().mean(),
     "spread": lambda output, y: (output - output[:, 0]).abs().mean(),
+    "two groups": lambda output, y: (output[(above := y > y.median())] - output[:, 0][~above]).relu().mean(),
     "masked": lambda output, y: (output @ output.T * (mask := y.view(8, 1) > -y)).sum() / mask.sum(),
 }
 
@@ -62,13 +65,13 @@ class Regression(nn.Linear):
         return (((output - batch[1]) ** 2).mean(), output) if training else output
 
 
-def fit(builder, targets=TARGETS, dev_targets=TARGETS, measurer=None, hooks=(), **settings):
+def fit(builder, targets=TARGETS, dev_targets=TARGETS, measurer=None, hooks=(), all_pairs=False, **settings):
     def loader(values):
         return {"dataset": list(zip(INPUTS, values, strict=True)), "batch_size": 8}
 
     scheduler = {"optimizer": "SGD", "optimizer_args": {"lr": 0.3}}
     experiment = {
-        "structure": {"builder": builder, "measurer": measurer},
+        "structure": {"builder": builder, "measurer": measurer, "all_pairs": all_pairs},
         "train": {"data_loader": loader(targets), "scheduler": scheduler, "steps": 40, **settings},
         "validation": {"data_loaders": {"dev": loader(dev_targets)}},
         "hooks": list(hooks),
@@ -89,6 +92,17 @@ def test_a_loss_that_broadcasts_is_refused_before_the_first_update(project, sett
     with pytest.raises(labrig.InputError, match=r"Regression broadcasts .* \(\d, 1\) against .* \(\d,\)"):
         fit({"model": model}, **settings)
     assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("settings", [{}, {"compile": {"backend": "eager"}}], ids=["eager", "compiled"])
+def test_a_mean_over_all_pairs_trains_once_it_is_declared(project, settings):
+    model = Regression()
+    expected = copy.deepcopy(model)
+    with pytest.raises(BroadcastError, match=r"`structure\.all_pairs: true`"):
+        fit({"model": model}, **settings)
+    fit({"model": model}, all_pairs=True, steps=1, **settings)
+    expected((INPUTS, TARGETS))[0].backward()
+    torch.testing.assert_close(model.weight, expected.weight - 0.3 * expected.weight.grad)
 
 
 def test_a_validation_loss_or_a_measurer_that_broadcasts_is_refused(project):
