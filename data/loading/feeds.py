@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from data.loading.fetcher import PLACEHOLDER_SAMPLE, EpochSetter
 from data.loading.sampler import Position, Share
+from data.loading.thinning import Thinned
 
 T = TypeVar("T")
 
@@ -18,10 +19,11 @@ class Batch(NamedTuple):
 
     content: Any  # what the collate function returned
     samples: list[int] | range  # this rank's dataset indices, or positions in the epoch for a stream
-    total: int  # the number of samples over all ranks
+    total: int  # the number of samples over all ranks, before collating left any out
     epoch: int
     after: Position  # where the next batch starts
     may_end_epoch: bool = False  # whether `after` only assumes that the epoch goes on; see `Feed.read_ahead`
+    dropped: Sequence[int] = ()  # the offsets, in this rank's part, of the samples that collating left out
 
 
 def with_known_end(batch: Batch, is_last: bool) -> Batch:
@@ -44,7 +46,12 @@ def batch_at(
     epoch, sample = position
     offsets = share.of(len(samples))
     after = Position(epoch + 1) if is_last else Position(epoch, sample + len(samples))
-    return Batch(content, samples[offsets.start : offsets.stop], len(samples), epoch, after)
+    batch = Batch(content, samples[offsets.start : offsets.stop], len(samples), epoch, after)
+    if type(content) is not Thinned:
+        return batch
+    dropped = set(content.dropped)
+    kept_samples = [index for offset, index in enumerate(batch.samples) if offset not in dropped]
+    return batch._replace(content=content.content, samples=kept_samples, dropped=content.dropped)
 
 
 class Resumed(NamedTuple):

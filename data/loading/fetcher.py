@@ -23,10 +23,12 @@ from data.loading.contents import outermost_with_method
 from data.loading.model_use import device_to_seed
 from data.loading.sample_generators import sample_generators
 from data.loading.sampler import BatchRequest
+from data.loading.thinning import collate_counting
 
 # A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
 # Such a rank loads the batch's first sample, and its loss gets zero weight.
 PLACEHOLDER_SAMPLE = range(1)
+MAX_SPARE_SAMPLES = 1000
 
 
 @contextmanager
@@ -97,6 +99,7 @@ class Fetcher:
     with_replacement: bool = False  # whether a sample may come twice in an epoch
     in_batches: bool = False  # whether to load through the dataset's `__getitems__`
     device: torch.device = CPU  # Its generator is seeded too.
+    may_be_thinned: bool = False  # whether the collate function may leave samples out
 
     def __call__(self, request: BatchRequest) -> Any:
         """Load and collate this rank's part of the requested batch.
@@ -116,13 +119,13 @@ class Fetcher:
                 rngs = sample_generators((self.seed, self.split, epoch), self.seed_keys(indices, start))
                 return dataset.draw_collated_batch(indices, rngs)
             if self.in_batches:
-                return self.collate(dataset.__getitems__(indices))
+                return self.join(dataset.__getitems__(indices))
             if draws_samples(dataset):
                 self.draw_into(samples, indices, epoch, start)
             else:
                 for index in indices:
                     samples.append(dataset[index])
-            content = self.collate(samples)
+            content = self.join(samples)
         except Exception as error:
             name = type(dataset).__name__
             if is_collated or self.in_batches:
@@ -137,12 +140,25 @@ class Fetcher:
             self.refuse_missing_samples(samples, indices)
         return content
 
+    def join(self, samples: list[Any]) -> Any:
+        """Return the collated samples, as a Thinned if the collate function has left some out."""
+        if self.may_be_thinned and isinstance(samples, list):  # `__getitems__` may give a whole batch.
+            return collate_counting(self.collate, samples, self.spare_samples)
+        return self.collate(samples)
+
+    def spare_samples(self) -> Iterator[Any]:
+        """Yield samples from all over the dataset, for a batch that has none left."""
+        size = len(self.dataset)
+        for index in generator("spare").choice(size, min(size, MAX_SPARE_SAMPLES), replace=False).tolist():
+            yield self.dataset.__getitems__([index])[0] if self.in_batches else self.dataset[index]
+
     def refuse_missing_samples(self, samples: list[Any], indices: list[int]) -> None:
         """Raise InputError if samples are None, as the reason why they have made no batch."""
         if missing := [str(index) for index, sample in zip(indices, samples, strict=True) if sample is None]:
             raise InputError(
                 f"{type(self.dataset).__name__} gave None for the indices {', '.join(missing)}, so there is "
-                "no batch; leave bad samples out of the dataset's list, or make it a stream that skips them"
+                "no batch; leave bad samples out of the dataset's list, or give the loader a `collect_fn` "
+                "that drops them"
             )
 
     def draw_into(self, samples: list[Any], indices: list[int], epoch: int, start: int) -> None:

@@ -35,6 +35,7 @@ from data.loading.sampled import FixedOrder, SampledOrder, build_sampler
 from data.loading.sampler import SeededOrder
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
+from data.loading.thinning import may_drop_samples
 from data.loading.token_labels import keeping_labels
 from data.loading.worker_processes import default_start_method
 from data.loading.workers import Workers
@@ -254,7 +255,16 @@ class DataLoader:
         may_repeat_samples = any(getattr(self, key) is not None for key in KEYS_THAT_NEED_INDICES)
         epochs = EpochSetter(self.dataset, seeds)
         in_batches = loads_batches(self.dataset)
-        return Fetcher(self.dataset, self.collate, *seeds, epochs, may_repeat_samples, in_batches)
+        collate = self.collate
+        return Fetcher(
+            self.dataset,
+            collate,
+            *seeds,
+            epochs,
+            may_repeat_samples,
+            in_batches,
+            may_be_thinned=may_drop_samples(collate),
+        )
 
     def seeded_order(
         self, seed: int, training: bool, drop_last: bool, max_batches: int | None

@@ -7,6 +7,8 @@ from typing import Any
 from concern.roles import Stateful
 from experiment.checkpoints.settings import ModelSaver
 
+ATTRIBUTES_SUFFIX = " (attributes)"  # This ends the key of a hook that has no `state_dict`.
+
 
 def stateful_components(
     saver: ModelSaver, built: Iterable[Any], saved_elsewhere: Iterable[Any]

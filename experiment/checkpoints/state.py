@@ -2,8 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from concern.meters import RunningMeans
 from concern.roles import Stateful
 from concern.shards import UnreadTensor, is_sharded, place_like, shard_of
 from concern.tensors import map_values
+from experiment.checkpoints.components import ATTRIBUTES_SUFFIX
 from experiment.checkpoints.file import FORMAT, saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model, model_part
@@ -61,7 +60,7 @@ class TrainingState:
         process_state = {
             "updater": self.updater.state_dict(),
             "buffers": self.buffers.state_dict(),
-            "components": {name: self.component_state(name) for name in self.components},
+            "components": self.component_states(),
         }
         left_out = self.frozen.checksums_of_unchanged()
         shared_state = {
@@ -88,10 +87,14 @@ class TrainingState:
                     shared_state["model"] = copy.deepcopy(self.model_state(left_out))
         return self.parallelism.gather_state(shared_state, process_state)
 
-    def component_state(self, name: str) -> Any:
-        """Return the state of one component in storable types."""
-        with noting_hook_order(self.components[name]):
-            return to_storable(self.components[name].state_dict(), f"{name}.state_dict()")
+    def component_states(self) -> dict[str, Any]:
+        """Return the components' states in storable types, without the hooks that have nothing to save."""
+        states = {name: component.state_dict() for name, component in self.components.items()}
+        return {
+            name: to_storable(state, f"{name}.state_dict()")
+            for name, state in states.items()
+            if state is not None or not name.endswith(ATTRIBUTES_SUFFIX)
+        }
 
     def model_state(self, left_out: dict[str, Any]) -> dict[str, Any]:
         """Return the model's state dict in storable types, without the weights that `left_out` names."""
@@ -132,12 +135,12 @@ class TrainingState:
         """Give each component its saved state, and log any component or saved state that is unmatched."""
         for name in sorted(self.components.keys() | saved_states.keys()):
             if name not in saved_states:
-                log.info(f"{name} has no state in the checkpoint, and starts afresh")
+                if not name.endswith(ATTRIBUTES_SUFFIX):
+                    log.info(f"{name} has no state in the checkpoint, and starts afresh")
             elif name not in self.components:
                 log.info(f"{name} is no longer in the experiment; its state is left behind")
             else:
-                with noting_hook_order(self.components[name]):
-                    self.components[name].load_state_dict(from_storable(saved_states[name]))
+                self.components[name].load_state_dict(from_storable(saved_states[name]))
 
     def read_component_shard(self, value: Any) -> Any:
         """Read a sharded tensor of a component's saved state, and shard it like the model's parameters.
@@ -150,20 +153,6 @@ class TrainingState:
                 if is_sharded(parameter):
                     return shard_of(value, parameter.device_mesh, parameter.placements)
         return place_like(None, value)
-
-
-@contextmanager
-def noting_hook_order(component: Stateful) -> Iterator[None]:
-    """If a hook lacks an attribute inside the block, add a note that its `before_train` may not have run."""
-    try:
-        yield
-    except AttributeError as error:
-        if hasattr(component, "before_train"):
-            error.add_note(
-                "A hook's `state_dict` and `load_state_dict` are also called before its `before_train`. Keep "
-                "the state in an attribute that the constructor sets, such as an empty dict."
-            )
-        raise
 
 
 def with_scored_model(checkpoint: dict[str, Any], scored: dict[str, Any]) -> dict[str, Any]:

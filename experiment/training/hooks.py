@@ -18,8 +18,7 @@ log = logging.getLogger("labrig")
 class Hook(Protocol):
     """A hook may have any of these methods. The loop calls them in this order, and hooks in the order listed.
 
-    A hook with `state_dict` and `load_state_dict` is saved in checkpoints, and restored before
-    `before_train`.
+    Checkpoints hold a hook's `state_dict`, or else the attributes that the run has changed.
     """
 
     any_method_suffices: ClassVar[bool] = True

@@ -54,7 +54,7 @@ class LabelCheck:
         """Call the dry checks, and then each other check on each of the step's batches, under autocast."""
         device = self.updater.device
         for dry_check in self.dry_checks:
-            dry_check(DryPasses(model, self.updater.batches[0], device, self.precision))
+            dry_check(DryPasses(model, self.updater.first_batch, device, self.precision))
         with autocast(device, self.precision):
             for batch in self.updater.batches:
                 for check in self.checks:

@@ -41,7 +41,7 @@ class StepWeighting:
         weighting, updater, group = self.weighting, self.updater, self.parallelism.group
         if not self.accumulates and group.size == 1:
             return None
-        passes = partial(DryPasses, weighting.model, updater.batches[0], updater.device, self.precision)
+        passes = partial(DryPasses, weighting.model, updater.first_batch, updater.device, self.precision)
         finding = self.parallelism.run_alone(partial(weighting.observe, passes))
         if not weighting.settle(finding, group, self.accumulates):
             raise weighting.refusal()

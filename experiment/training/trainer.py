@@ -114,6 +114,8 @@ class Trainer:
 
     def run_train_step(self, batches: list[Any]) -> None:
         """Call `train_step` for the loop. A subclass's may run backward passes of its own."""
+        if not self._updater.total:  # Collating has left out all the step's samples.
+            return
         with self._compiled:
             if type(self).train_step is Trainer.train_step:
                 self.train_step(self._with_padding_known(batches))

@@ -16,23 +16,38 @@ from structure.batch_counts import Sum
 
 
 class Updater:
-    """Runs the optimizer updates of a step, weighting each batch's loss by its fraction of the step."""
+    """Runs the optimizer updates of a step, weighting each batch's loss by its fraction of the step.
+
+    Args:
+        may_be_thinned: Whether collating may leave samples out, so that the processes must count the rest.
+    """
 
     def __init__(
-        self, device_step: Step, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
+        self,
+        device_step: Step,
+        metrics: StepMetrics,
+        inputs: DeviceInputs,
+        timer: PhaseTimer,
+        may_be_thinned: bool,
     ) -> None:
         self.device_step = device_step
         self.metrics = metrics
         self.inputs = inputs
         self.device = inputs.device
         self.timer = timer
+        self.may_be_thinned = may_be_thinned
+        self.total = 0  # the number of the step's samples in all processes
         self.batches: list[Batch] = []  # of the current step
         self.weights: list[float] = []  # each batch's fraction of the step's samples in all processes
 
     def begin_step(self, batches: list[Batch]) -> list[Any]:
         """Remember a step's batches, and return their contents on the device, as the model takes them."""
-        total = sum([batch.total for batch in batches])
-        self.weights = [len(batch.samples) / total for batch in batches]
+        if self.may_be_thinned:
+            local_total = sum([len(batch.samples) for batch in batches])
+            self.total = sum(row[0] for row in self.metrics.group.all_gather_numbers([local_total]))
+        else:
+            self.total = sum([batch.total for batch in batches])
+        self.weights = [len(batch.samples) / (self.total or 1) for batch in batches]
         inputs = self.inputs.prepare([batch.content for batch in batches])
         self.batches = batches
         if self.inputs.processes:  # Device processes may change what `loss_count` counts.
@@ -40,11 +55,16 @@ class Updater:
             self.batches = [batch._replace(content=content) for batch, content in pairs]
         return inputs
 
+    @property
+    def first_batch(self) -> Batch:
+        """The step's first batch that has samples, or else its first placeholder."""
+        return next((batch for batch in self.batches if batch.samples), self.batches[0])
+
     def local_weight(self) -> float:
         """Return this process's fraction of the step's samples."""
-        if not self.batches:
+        if not self.total:
             return 1 / self.metrics.group.size
-        return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
+        return sum(len(batch.samples) for batch in self.batches) / self.total
 
     def weights_by(self, count: LossCount) -> list[float]:
         """Return the weight of each batch's loss: its fraction of the step's items in all processes.

@@ -107,12 +107,14 @@ def predict_loader(
             ):
                 for round_index, batch in enumerate(batches):
                     records = []
-                    if batch:  # In the last round, some ranks may get no batch.
+                    if batch and batch.samples:  # In the last round, some ranks may get no batch.
                         index = round_index * group.size + group.rank
                         records = make_records(*trained.run_batch(batch.content, index), len(batch.samples))
+                    for offset in batch.dropped if batch else ():
+                        records.insert(offset, {"skipped": "the collate function left it out"})
                     for record in chain.from_iterable(group.gather(records)):
                         rows(record)
-                        written += 1
+                        written += "skipped" not in record
                         bar.update()
             if group.is_main:
                 rows.write_skipped()

@@ -13,10 +13,12 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.memory import collector_paused
 from concern.seeding import CPU, seed_globals
+from data.loading.thinning import may_drop_samples
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import saved_world_size, write_checkpoint
+from experiment.checkpoints.hook_states import HookStates
 from experiment.checkpoints.state import TrainingState
 from experiment.config import ExperimentConfig
 from experiment.evaluation.plots import plot
@@ -94,6 +96,11 @@ def build_loop(
     feeds = [setup.feed, *(setup.validation.feeds.values() if setup.validation else ())]
     streams = [stream for feed in feeds for stream in feed.streams]
     saved_elsewhere = [*model.modules(), *optimizers.by_name.values(), *streams]
+    built = [*setup.config.components(), unfreezing, *allocations, dataset_edits if users_hooks else None]
+    components = stateful_components(settings.model_saver, built, saved_elsewhere)
+    other_objects = [*built, *saved_elsewhere]
+    hook_states = HookStates(components, experiment.hooks, experiment.trainer, model, other_objects)
+    hooks.add(hook_states)
     state = TrainingState(
         config_text=setup.config.yaml(),
         progress=progress,
@@ -106,11 +113,7 @@ def build_loop(
         optimizers=optimizers,
         batches=batches,
         updater=updater,
-        components=stateful_components(
-            settings.model_saver,
-            [*setup.config.components(), unfreezing, *allocations, dataset_edits if users_hooks else None],
-            saved_elsewhere,
-        ),
+        components=hook_states.components,
         parallelism=parallelism,
     )
     if start.is_resume:
@@ -173,7 +176,10 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
         settings.non_finite_limit, device, setup.group, device_step.backup.require_finite_constants
     )
     inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
-    return Updater(step, metrics, inputs, setup.timer), average
+    may_be_thinned = any(
+        may_drop_samples(loader.collate) for loader in settings.data_loader.by_name().values()
+    )
+    return Updater(step, metrics, inputs, setup.timer, may_be_thinned), average
 
 
 def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:

@@ -93,11 +93,15 @@ class Gaps:
 
 
 @pytest.mark.parametrize("join", [max, lambda kept: max(kept, default=None)])
-def test_samples_that_are_none_are_named_once_they_leave_no_batch(join):
+def test_a_batch_that_has_only_samples_of_none_holds_a_placeholder(join):
     def collate(samples):
         return join(filter(None, samples))
 
     batches = DataLoader(dataset=Gaps(), batch_size=2, collect_fn=collate).feed(0, False).first_epoch()
     assert next(batches).content == 1
-    with pytest.raises(InputError, match=r"Gaps gave None for the indices 2, 3.*make it a stream"):
-        next(batches)
+    assert next(batches)[:2] == (1, [])
+
+
+def test_samples_that_are_none_are_named_if_nothing_drops_them():
+    with pytest.raises(InputError, match=r"Gaps gave None for the indices 1.*a `collect_fn` that drops them"):
+        next(DataLoader(dataset=Gaps(), batch_size=2).feed(0, False).first_epoch())

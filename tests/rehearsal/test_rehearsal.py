@@ -12,23 +12,29 @@ from tests.support import add_parts, command
 
 MODEL = "structure.builder.model={class: Faulty, width: 8}"
 PLANTED = {
-    "a hook's counter": (
+    "a schedule's counter": (
         """
         class Decay:
             def __init__(self):
                 self.calls = 0
 
-            def after_step(self, trainer):
+            def get_learning_rate(self, epoch, step):
                 self.calls += 1
-                trainer.model.last.bias.data.mul_(1 - 0.01 * self.calls)
+                return 0.1 / self.calls
         """,
-        ["hooks=[Decay]"],
-        r"resumed .* the update \(last.bias\) at step 4.*\(Decay\): `calls` is 3 .* and 0 .* no `state_dict`",
+        ["train.scheduler.learning_rate=Decay"],
+        r"resumed .* the update .* at step 4.*\(Decay\): `calls` is 3 .* and 0 .* no `state_dict`",
     ),
     "a counter with a name that torch uses too": (
         """
         class Counting:
             state = 0
+
+            def state_dict(self):
+                return {}
+
+            def load_state_dict(self, state):
+                pass
 
         class Decay(Counting):
             def after_step(self, trainer):
@@ -141,6 +147,12 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project,
             def train_step(self, batches):
                 self.steps += 1
                 super().train_step(batches)
+
+            def state_dict(self):
+                return {}
+
+            def load_state_dict(self, state):
+                pass
     """)
     overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
     overrides += ["points={class: Slow, size: 160}"]

@@ -140,18 +140,3 @@ def test_after_backward_sees_the_whole_gradient_before_clipping_and_may_change_i
     assert column(result, "seen") == pytest.approx(column(result, "grad_norm"))
     assert min(column(result, "seen")) > 0.01
     assert torch.equal(weights(result.folder)["first.weight"], start.model.first.weight)
-
-
-def test_a_state_that_only_before_train_makes_is_explained(project):
-    class Late:
-        def before_train(self, trainer):
-            self.count = 0
-
-        def state_dict(self):
-            return {"count": self.count}
-
-        def load_state_dict(self, state):
-            self.count = state["count"]
-
-    with pytest.raises(AttributeError, match="also called before its `before_train`"):
-        labrig.load(small(""), {"hooks": [Late()]}).train()

@@ -18,6 +18,7 @@ from data.loading.fetcher import PLACEHOLDER_SAMPLE, one_thread, reraise_with_no
 from data.loading.hugging_face import copy_stages
 from data.loading.model_use import device_to_seed
 from data.loading.sampler import Position, Share
+from data.loading.thinning import collate_counting, may_drop_samples
 
 log = logging.getLogger("labrig")
 
@@ -90,8 +91,9 @@ class StreamReader:
                 samples = self.next_samples(iterator, sample, size)
                 if not samples or (self.drop_last and len(samples) < size):
                     return
-                content = None if is_replaying else self.collate_share(samples, sample, share)
-            if not is_replaying:
+                is_skipped = is_replaying or all(item is None for item in samples)
+                content = None if is_skipped else self.collate_share(samples, sample, share)
+            if not is_skipped:
                 yield StreamBatch(Position(epoch, sample), samples, content)
             sample += len(samples)
 
@@ -128,6 +130,8 @@ class StreamReader:
         """
         offsets = share.of(len(samples)) or PLACEHOLDER_SAMPLE
         try:
+            if may_drop_samples(self.collate):
+                return collate_counting(self.collate, samples[offsets.start : offsets.stop], lambda: samples)
             return self.collate(samples[offsets.start : offsets.stop])
         except Exception as error:
             reraise_with_note(
