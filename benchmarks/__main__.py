@@ -26,7 +26,17 @@ USUAL = [
     "int8",
 ]
 # These take long, or need a GPU or further packages.
-ON_REQUEST = ["kills", "combinations", "finetune", "sharding", "search", "gpu", "rapidocr"]
+ON_REQUEST = [
+    "kills",
+    "combinations",
+    "finetune",
+    "sharding",
+    "search",
+    "gpu",
+    "lora",
+    "compiling",
+    "rapidocr",
+]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or USUAL

@@ -4,6 +4,7 @@ labrig loads its data as the recipe says. The other loops cycle through batches 
 """
 
 import logging
+import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 import labrig
-from benchmarks.harness import SHARED
 from concern.tensors import to_device
 from experiment.config import ExperimentConfig
 
-GPU = torch.device("cuda")
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")  # A CPU only serves to try a benchmark's own code.
 ENDLESS = 10**6  # No loop reaches this many steps, since it is told to exit before.
 
 
@@ -30,7 +31,7 @@ class Workload(NamedTuple):
     def all_overrides(self) -> list[str]:
         """Return the overrides, after those that make any recipe train quietly and without an end."""
         quiet = ["validation.enabled=false", "evaluation.enabled=false", "logger.level=warning"]
-        return [f"load_root={SHARED / 'data'}", f"train.steps={ENDLESS}", *quiet, *self.overrides]
+        return [f"train.steps={ENDLESS}", *quiet, *self.overrides]
 
 
 class Turn(NamedTuple):
@@ -38,6 +39,16 @@ class Turn(NamedTuple):
 
     seconds: float
     idle_share: float
+
+
+class HostEvent:
+    """What a TurnTimer needs of a CUDA event, for a machine without a GPU."""
+
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, later: "HostEvent") -> float:
+        return 1000 * (later.time - self.time)
 
 
 class TurnTimer:
@@ -53,11 +64,11 @@ class TurnTimer:
         self.timed = timed
         self.steps_taken = 0
         # A gap has an event at the end of one step, and then another at the start of the next.
-        self.gaps: list[list[torch.cuda.Event]] = []
+        self.gaps: list[list[Any]] = []
 
     def record_event(self) -> None:
         """Record a CUDA event, and add it to the latest gap between two steps."""
-        self.gaps[-1].append(torch.cuda.Event(enable_timing=True))
+        self.gaps[-1].append(torch.cuda.Event(enable_timing=True) if HAS_GPU else HostEvent())
         self.gaps[-1][-1].record()
 
     def before_step(self, trainer: Any = None) -> None:
@@ -68,10 +79,10 @@ class TurnTimer:
     def after_step(self, trainer: Any = None) -> None:
         """Record the start of the gap before the next step, and finish the turn if this step was its last."""
         self.steps_taken += 1
-        if self.steps_taken <= 3:
+        if self.steps_taken <= 3 and HAS_GPU:
             # While this product keeps the GPU busy, the host gets ahead. The next gap then has no waiting,
             # but only the GPU's work on the next batch.
-            matrix = torch.ones(8192, 8192, device=GPU)
+            matrix = torch.ones(8192, 8192, device=DEVICE)
             matrix @ matrix
         self.gaps.append([])
         self.record_event()
@@ -80,7 +91,7 @@ class TurnTimer:
 
     def finish_turn(self) -> None:
         """Send the turn's result, and wait for the answer. Exit if that says to take no further turn."""
-        torch.cuda.synchronize()
+        torch.get_device_module(DEVICE).synchronize()
         gaps_ms = [step_end.elapsed_time(step_start) for step_end, step_start in self.gaps[:-1]]
         total_ms = self.gaps[self.untimed - 1][0].elapsed_time(self.gaps[-1][0])
         # The shortest gap has no waiting, so whatever another gap takes beyond it is idle time.
@@ -105,10 +116,10 @@ class RecipeParts:
         config = ExperimentConfig(workload.recipe, [*workload.all_overrides(), "channels_last=false"])
         experiment = config.build(validation=None, evaluation=None)
         self.settings = experiment.train
-        self.model = config.build_model(experiment, GPU)
+        self.model = config.build_model(experiment, DEVICE)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
         epoch = self.settings.data_loader.without_workers().feed(0, training=True).first_epoch()
-        batches = [to_device(batch.content, GPU) for batch in islice(epoch, 2)]
+        batches = [to_device(batch.content, DEVICE) for batch in islice(epoch, 2)]
         self.batches = [
             {key: value for key, value in batch.items() if torch.is_tensor(value)} for batch in batches
         ]
@@ -129,7 +140,7 @@ def by_hand(workload: Workload, timer: TurnTimer) -> None:
         timer.before_step()
         parts.optimizer.zero_grad()
         for batch in islice(batches, accumulate):
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
                 loss = total_loss(parts.model, batch) / accumulate
             loss.backward()
         nn.utils.clip_grad_norm_(parts.model.parameters(), parts.settings.clip_norm)
