@@ -22,6 +22,7 @@ class Representer(Protocol):
     - `run_model(model, batch, *, seed, limit=None)` returns the prediction in place of the model's `forward`,
       as generating text does. `limit` is given if only that many samples are shown, and none is scored.
     - `output_and_target(output)` returns the two arguments of a torchmetrics metric.
+    - `generation_settings(module)` returns entries for the generation config of an exported folder.
     """
 
     def represent(self, batch: Any, pred: Any) -> Any:

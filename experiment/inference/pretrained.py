@@ -96,7 +96,7 @@ def write_pretrained(
         preprocessors, examples, generation = task_parts or FolderParts(
             examples=example_arguments(trained, loader_name),
             preprocessors=choose_preprocessors(trained, loader_name, facts, origin),
-            generation={},
+            generation=generation_settings(trained),
         )
         check = FolderCheck(model, preprocessors, examples)
         remark = ""
@@ -265,6 +265,14 @@ def save_companions(model: Any, preprocessors: Sequence[Any], folder: Path) -> N
         generation.to_json_file(folder / "generation_config.json")
     for preprocessor in preprocessors:
         preprocessor.save_pretrained(folder)
+
+
+def generation_settings(trained: LoadedModel) -> dict[str, Any]:
+    """Return the entries of the generation config that a representer which generates text replaces."""
+    representer = getattr(trained.config.settings.structure.representer, "component", None)
+    if not hasattr(representer, "generation_settings"):
+        return {}
+    return trained.representer.generation_settings(trained.module)
 
 
 def update_generation_files(folder: Path, settings: Mapping[str, Any]) -> None:

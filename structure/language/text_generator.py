@@ -116,7 +116,7 @@ class TextGenerator:
                 f"{type(without_adapters(module)).__name__} is not; load it with a class such as "
                 "AutoModelForCausalLM or AutoModelForSeq2SeqLM"
             )
-        if keys == {"prompts", "references"}:
+        if keys - {"id"} == {"prompts", "references"}:  # These are the rows of `labrig predict --data`.
             return list(map(Question.from_tokens, batch["prompts"], batch["references"]))
         arguments = (without_adapters(module), self.tokenizer, self.end_token_ids(module))
         if isinstance(model, Keywords):
@@ -158,12 +158,14 @@ class TextGenerator:
         tokens += [*tokenizer.convert_tokens_to_ids(list(self.end_tokens)), tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
-    def settings(self) -> dict[str, Any]:
+    def generation_settings(self, module: Any) -> dict[str, Any]:
         """Return the entries of the model's generation config that this generator replaces."""
         optional = {
             name: getattr(self, name) for name in ("top_p", "top_k", "repetition_penalty", "num_beams")
         }
         settings = {name: value for name, value in optional.items() if value is not None}
+        if end_tokens := self.end_token_ids(module):
+            settings["eos_token_id"] = end_tokens
         if self.temperature:
             return settings | {"do_sample": True, "temperature": float(self.temperature)}
         # transformers warns of settings for sampling that stay in the config.
@@ -195,7 +197,8 @@ class TextGenerator:
         answers = [
             Answer("", True, tokenizer.decode(question.tokens), question.reference) for question in questions
         ]
-        end_tokens = self.end_token_ids(module)
+        settings = self.generation_settings(module)
+        end_tokens = settings.get("eos_token_id", [])
         length = room_for(module, questions[0], length)
         if length < 1:
             return answers
@@ -203,13 +206,11 @@ class TextGenerator:
         inputs = questions[0].inputs
         if "input_ids" in inputs:
             inputs = inputs | pad_prompts([question.tokens for question in questions], on_left=is_decoder)
-        ends: dict[str, Any] = {"eos_token_id": end_tokens} if end_tokens else {}
         if end_tokens and (is_decoder or module.generation_config.pad_token_id is None):
-            ends["pad_token_id"] = end_tokens[0]
+            settings["pad_token_id"] = end_tokens[0]
         rows = module.generate(
             **to_device(inputs, module.device),
-            **self.settings(),
-            **ends,
+            **settings,
             max_new_tokens=length,
             max_length=None,
             num_return_sequences=1,

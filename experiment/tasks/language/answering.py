@@ -2,7 +2,7 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_type_hints
 
@@ -11,11 +11,13 @@ import pydantic
 from concern.config.plan import calls_in
 from concern.errors import InputError, suggest
 from concern.seeding import preserving_generators, seed_globals
+from concern.stdio import print_result
 from experiment.inference.loading import choose_loader
 from experiment.inference.preprocessors import find_preprocessors, published_preprocessors, tokenizer_among
 from experiment.inference.pretrained import origin_of
 from experiment.inference.trained import LoadedModel
 from experiment.model.forward import autocast
+from structure.language.generating import replace_unprintable
 from structure.language.questions import Question
 from structure.language.text_generator import Answer, TextGenerator, room_for
 
@@ -88,7 +90,19 @@ def answer_prompt(
         return generator.generate(module, [question], length)[0]
 
 
-def warn_if_cut(answer: Answer) -> None:
-    """Warn a user of the command line if an answer ended only at the limit of its length."""
-    if answer.is_cut:
-        log.warning("the answer was cut at the limit of its length, which --max-new-tokens sets")
+def answer_prompts(
+    trained: LoadedModel,
+    generator: TextGenerator,
+    prompts: list[str],
+    encode: Callable[[str], list[int]],
+    prints: bool,
+) -> Iterator[dict[str, Any]]:
+    """Print the answer to each of the command line's prompts if `prints` is true, and otherwise yield it."""
+    for index, prompt in enumerate(prompts):
+        answer = answer_prompt(trained, generator, encode(prompt), "prompt", index)
+        if prints:
+            print_result(replace_unprintable(str(answer)))
+        else:
+            yield {"prompt": prompt, "answer": answer.text, "is_cut": answer.is_cut}
+        if answer.is_cut:
+            log.warning("the answer was cut at the limit of its length, which --max-new-tokens sets")

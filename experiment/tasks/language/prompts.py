@@ -17,9 +17,9 @@ from experiment.inference.preparation import datasets_in, is_subclass
 from experiment.inference.trained import LoadedModel
 from experiment.tasks.language.answering import (
     answer_prompt,
+    answer_prompts,
     generator_of,
     settings_from,
-    warn_if_cut,
     with_settings,
 )
 from structure.language.generating import generate_bytes, replace_unprintable
@@ -41,7 +41,12 @@ def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace)
         raise InputError("--length must be at least 1, and --temperature at least 0")
     module: Any = trained.module
     if can_generate(module) and module.config.is_encoder_decoder:
-        yield from answer_with_encoder(trained, prompts, settings, prints=not flags.output)
+        if module.main_input_name != "input_ids":
+            raise InputError(
+                f"the model takes `{module.main_input_name}`, not a text; name a loader with --data"
+            )
+        generator: Any = with_settings(generator_of(trained), settings)
+        yield from answer_prompts(trained, generator, prompts, generator.tokenizer.encode, not flags.output)
         return
     generate = continue_with_tokens if can_generate(module) else continue_with_bytes
     for index, prompt in enumerate(prompts):
@@ -50,23 +55,6 @@ def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace)
             yield {"prompt": prompt, "continuation": continuation}
         else:
             print_result(replace_unprintable(prompt + continuation))
-
-
-def answer_with_encoder(
-    trained: LoadedModel, prompts: list[str], settings: dict[str, Any], prints: bool
-) -> Iterator[dict[str, Any]]:
-    """Print an encoder-decoder's answer to each prompt if `prints` is true, and otherwise yield it."""
-    generator = with_settings(generator_of(trained), settings)
-    module: Any = trained.module
-    if module.main_input_name != "input_ids":
-        raise InputError(f"the model takes `{module.main_input_name}`, not a text; name a loader with --data")
-    for index, prompt in enumerate(prompts):
-        answer = answer_prompt(trained, generator, generator.tokenizer(prompt)["input_ids"], "prompt", index)
-        if prints:
-            print_result(replace_unprintable(str(answer)))
-        else:
-            yield {"prompt": prompt, "answer": answer.text, "is_cut": answer.is_cut}
-        warn_if_cut(answer)
 
 
 def byte_context(trained: LoadedModel) -> int:
