@@ -16,6 +16,7 @@ BUILT_IN_TASKS = {
     "recognition": ("experiment.tasks.recognition.task", "TextRecognition"),
     "classification": ("experiment.tasks.classification.task", "ImageClassification"),
     "language": ("experiment.tasks.language.task", "TextGeneration"),
+    "chat": ("experiment.tasks.chat.task", "ChatCompletion"),
 }
 # These built-in components and their subclasses determine an experiment's task if its model, representer and
 # measurer declare none. They have lower priority because a third-party task may train on the same data.

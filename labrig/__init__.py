@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from concern import AverageMeter, __version__
     from concern.errors import InputError, RunError
     from experiment.task import Option, Task, TrainedModel
+    from experiment.tasks.chat.predicting import Chat
     from experiment.tasks.detection.detector import Region
     from experiment.tasks.documents.predictor import Predictor
     from experiment.training.trainer import Trainer
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AverageMeter",
+    "Chat",
     "InputError",
     "LoadedExperiment",
     "Option",
@@ -39,6 +41,7 @@ __all__ = [
 
 _MODULES = {
     "AverageMeter": "concern",
+    "Chat": "experiment.tasks.chat.predicting",
     "InputError": "concern.errors",
     "LoadedExperiment": "labrig.api",
     "Option": "experiment.task",

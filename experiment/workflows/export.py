@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from concern.errors import InputError
 from concern.files import display_path
 from concern.seeding import CPU
 from experiment.checkpoints.file import read_checkpoint
@@ -41,6 +42,10 @@ def export_file(request: Request, output: Path) -> None:
     source = request.source
     task_name, task = choose_task(source) or (None, Task())
     flags = flags_for_task(task, "export", request.flags)
+    if isinstance(task, DataTask) and output.suffix != ".safetensors":
+        raise InputError(
+            f"{task.title} are exported as a folder; give --output a name without `{output.suffix}`"
+        )
     if isinstance(task, StandaloneTask):
         model = task.prepare_export(replace(request, flags=flags), output)
         write_export(model, task_name, output, announce_origin(source))

@@ -1,0 +1,1 @@
+"""The task of chat models: answering through the chat template."""
