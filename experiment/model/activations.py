@@ -1,6 +1,8 @@
 """Activation checkpointing: chosen modules run again in the backward pass, which saves memory."""
 
+import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from concern.code_origin import is_library_instance
 from experiment.model.modes import keeps_statistics
 from experiment.model.parameters import outermost_matches
 
@@ -30,17 +33,20 @@ def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Itera
 
 
 @contextmanager
-def checkpoints_with_gradients() -> Iterator[None]:
+def checkpoints_with_gradients(has_inner_loss: bool) -> Iterator[None]:
     """Within the `with` block, give gradients to the layers in a model's own reentrant checkpoints.
 
     torch's reentrant checkpoint is left out of the backward pass if none of its inputs needs a gradient, as
     behind frozen layers. Such a call is made with the other kind of checkpoint, which has no such condition.
+    So is every call if the model `has_inner_loss`, which it computes from values that its layers do not
+    return. A reentrant checkpoint gives no gradient to those.
     """
     original = inspect.getattr_static(CheckpointFunction, "apply")
 
     def apply(cls: type, *args: Any) -> Any:
         is_connected = any(isinstance(value, Tensor) and value.requires_grad for value in args)
-        if is_connected or cls is not CheckpointFunction or not torch.is_grad_enabled():
+        is_sound = is_connected and not has_inner_loss
+        if is_sound or cls is not CheckpointFunction or not torch.is_grad_enabled():
             return original.__get__(None, cls)(*args)
         function, preserve_rng_state, *inputs = args
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state)
@@ -85,7 +91,45 @@ def call_checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: 
     options: dict[str, Any] = {}
     if statistics:
         options["context_fn"] = lambda: (nullcontext(), TemporaryBuffers(statistics))
+    if any(map(is_cache, [*args, *kwargs.values()])):
+        forward = repeatable(forward, args, kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
+
+
+def repeatable(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """Return `forward`, changed so that a repeated call finds the arguments' caches as the first one did.
+
+    A layer of transformers appends its keys and values to its cache, which may hold a learnt prefix.
+    """
+    earlier_args, earlier_kwargs = with_copied_caches([list(args), kwargs])
+    calls = itertools.count()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if next(calls):
+            return forward(*with_copied_caches(earlier_args), **with_copied_caches(earlier_kwargs))
+        return forward(*args, **kwargs)
+
+    return call
+
+
+def is_cache(value: Any) -> bool:
+    """Return whether this is one of transformers' caches of keys and values, or a layer of one."""
+    names = ("Cache", "CacheLayerMixin")
+    return any(is_library_instance(value, "transformers.cache_utils", name) for name in names)
+
+
+def with_copied_caches(value: Any) -> Any:
+    """Return a value in which each cache, list and dict is a copy that shares the original's tensors."""
+    if type(value) is list:
+        return list(map(with_copied_caches, value))
+    if type(value) is dict:
+        return {key: with_copied_caches(item) for key, item in value.items()}
+    if is_cache(value):
+        value = copy.copy(value)
+        vars(value).update(with_copied_caches(vars(value)))
+    return value
 
 
 class TemporaryBuffers:

@@ -26,6 +26,15 @@ def matching_names(pattern: str, names: Iterable[str], setting: str) -> list[str
     return matches
 
 
+def parameters_matching(model: nn.Module, pattern: str) -> set[Tensor]:
+    """Return the parameters that a pattern matches, which are none for a layer that has only buffers."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    try:
+        return {parameters[name] for name in matching_names(pattern, parameters, "frozen")}
+    except InputError:
+        return set()
+
+
 def outermost_matches(model: nn.Module, patterns: Sequence[str], setting: str) -> list[nn.Module]:
     """Return the modules that the patterns match, except those inside another match.
 

@@ -1,13 +1,11 @@
 """Moving weights into and out of a model that has peft's adapters, such as LoRA."""
 
 import re
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from concern.code_origin import is_library_instance
 from concern.errors import InputError
@@ -21,8 +19,6 @@ MODEL_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
 ADAPTER_KEY = re.compile(r"(^|\.)(base_layer|modules_to_save|prompt_encoder)\.")
 # These values of `init_lora_weights` move a part of the base's weights into the adapter.
 BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
-# peft only warns if an adapter's file has its weights under other names than the model does.
-MISNAMED = re.compile(r".*Found missing adapter keys: \['(.*?)'.* and unexpected adapter keys: \['(.*?)'")
 
 
 def tuner_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -30,6 +26,11 @@ def tuner_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in users_module(model).named_modules():
         if is_library_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
             yield name, module
+
+
+def adapter_parameters(layer: Any) -> set[Tensor]:
+    """Return the parameters that peft has added to one of the `tuner_layers`."""
+    return set(layer.parameters()) - set(layer.get_base_layer().parameters())
 
 
 def peft_configs(model: nn.Module) -> list[Any]:
@@ -45,27 +46,6 @@ def peft_configs(model: nn.Module) -> list[Any]:
 def peft_model_configs(module: Any) -> dict[str, Any] | None:
     """Return a PeftModel's configs by adapter name, or None for any other module."""
     return module.peft_config if is_library_instance(module, "peft", "PeftModel") else None
-
-
-@contextmanager
-def refusing_misnamed_adapters() -> Iterator[None]:
-    """Raise InputError if peft loads an adapter in the block, and skips weights because of their names."""
-    warnings.filterwarnings("error", MISNAMED.pattern, UserWarning)
-    filters: Any = warnings.filters  # `catch_warnings` would undo the filters that imports add meanwhile.
-    rule = filters[0]
-    try:
-        yield
-    except Exception as error:
-        if not (match := MISNAMED.search(str(error))):
-            raise
-        raise InputError(
-            "the saved adapter does not fit the model, so its weights would be lost: its file has "
-            f"`{match[2]}`, and lacks `{match[1]}`; load it onto the kind of model that it was saved from, "
-            "or rename the file's keys"
-        ) from None
-    finally:
-        if rule in filters:
-            filters.remove(rule)
 
 
 def require_trainable_adapter(model: nn.Module) -> None:

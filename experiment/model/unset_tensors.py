@@ -4,9 +4,7 @@ That method runs a constructor on the meta device, so the constructor's values a
 files lack then gets uninitialised memory, which only the model's `_init_weights` fills.
 """
 
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,10 +31,6 @@ class UnsetTensors(TorchFunctionMode):
             self.marked.append(result)
             bytes_of(result).fill_(MARK)
         return result
-
-    def watching(self, is_needed: bool) -> AbstractContextManager[Any]:
-        """Return the context to build the components in. It does nothing in a run without transformers."""
-        return self if is_needed and "transformers" in sys.modules else nullcontext()
 
     def refuse_in(self, components: Iterable[Any]) -> None:
         """Raise InputError if a pretrained model of the user's own class has a tensor without a value."""

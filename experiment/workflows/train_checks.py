@@ -4,18 +4,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from concern.config.plan import calls_in
 from concern.errors import UndeclaredError
 from data.loading.contents import all_datasets_in
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.measurers import is_metric
+from experiment.model.balancing import require_balancing_choice
 from experiment.model.dry_passes import DryPasses
 from experiment.model.end_token import missing_end_tokens, require_end_token
 from experiment.model.flattening import flattening_collators, require_separate_texts
-from experiment.model.idle_parts import require_balancing_switch, require_called_adapters
+from experiment.model.idle_parts import TrainingPlan, require_learning_parts
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
 from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
 from experiment.model.padding import config_with_padding, require_known_padding
-from experiment.model.peft_layers import has_peft_layers
+from experiment.model.parameters import parameters_matching
+from experiment.model.peft_layers import has_peft_layers, peft_configs
+from experiment.model.random_weights import frozen_unloaded, require_learnable_tokens, require_trained_noise
+from experiment.optim.groups import parameters_of
 from experiment.training.label_check import LabelCheck
 from experiment.training.trainer import Trainer
 from experiment.training.updater import Updater
@@ -39,12 +44,14 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
         if config := config_with_padding(setup.model):
-            require_balancing_switch(setup.model, config)
+            if has_usual_step(setup):
+                calls = calls_in(setup.config.settings.structure.builder)
+                is_declared = any("output_router_logits" in call.arguments for call in calls)
+                dry_checks.append(partial(require_balancing_choice, config, is_declared))
             dry_checks.append(partial(require_known_padding, loaders))
         if has_library_loss(setup.model) and has_usual_step(setup):
             dry_checks += [require_fitting_problem_type, require_single_shift]
-        if has_peft_layers(setup.model):
-            dry_checks.append(require_called_adapters)
+        dry_checks += list_learning_checks(setup)
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
     if is_called_with_keywords(setup.model) and (setup.device.type != "cpu" or setup.settings.cuda_graph):
         dry_checks.append(find_implied_masks)
@@ -56,6 +63,29 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     if not (checks or dry_checks):
         return []
     return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
+
+
+def list_learning_checks(setup: Setup) -> list[Callable[[DryPasses], None]]:
+    """Return the checks that the parts which were added to a pretrained model will be trained."""
+    model, settings = setup.model, setup.settings
+    checks: list[Callable[[DryPasses], None]] = []
+    optimizers = setup.experiment.trainer.optimizers.values()
+    optimized = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    unloaded = {weight.parameter for weight in setup.unloaded}
+    may_unfreeze = bool(settings.unfreeze or setup.experiment.hooks)
+    if has_peft_layers(model) or peft_configs(model) or not unloaded <= optimized:
+        patterns = ["*"] if may_unfreeze else settings.frozen
+        meant_frozen = {item for pattern in patterns for item in parameters_matching(model, pattern)}
+        # A sharded model cannot record gradients outside a step.
+        has_plan = has_usual_step(setup) and not setup.parallelism.is_sharded
+        plan = TrainingPlan(optimized, unloaded, meant_frozen) if has_plan else None
+        checks.append(partial(require_learning_parts, plan))
+    if not settings.unfreeze:
+        if frozen := frozen_unloaded(model, setup.unloaded, settings.frozen):
+            checks.append(partial(require_trained_noise, frozen))
+        if config_with_padding(model) and has_library_loss(model) and not may_unfreeze:
+            checks.append(require_learnable_tokens)
+    return checks
 
 
 def has_usual_step(setup: Setup) -> bool:

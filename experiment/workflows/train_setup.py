@@ -32,13 +32,15 @@ from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
 from experiment.inference.class_names import align_classes, names_in_data
 from experiment.model.activations import activation_checkpointing, checkpoints_with_gradients
+from experiment.model.adapter_names import require_matching_names
+from experiment.model.balancing import has_balancing_loss
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
-from experiment.model.idle_parts import require_known_targets
 from experiment.model.layout import to_channels_last
+from experiment.model.loads import Loads, UnloadedWeight
 from experiment.model.modes import prepare_for_training, set_declared_modes
-from experiment.model.peft_layers import refusing_misnamed_adapters, require_trainable_adapter
-from experiment.model.unset_tensors import UnsetTensors, is_pretrained_model
+from experiment.model.peft_layers import require_trainable_adapter
+from experiment.model.unset_tensors import is_pretrained_model
 from experiment.model.weights import load_pretrained, load_strictly
 from experiment.provenance.record import MadeFrom
 from experiment.provenance.sources import Sources
@@ -69,6 +71,7 @@ class Setup:
     parallelism: Parallelism
     model: nn.Module
     frozen_modules: list[nn.Module]  # These stay in eval mode for as long as they are frozen.
+    unloaded: list[UnloadedWeight]  # A pretrained model's files had no values for these.
     buffers: ChangedBuffers
     frozen: FrozenWeights
     feed: Feed
@@ -94,24 +97,18 @@ def build_setup(
     disabled = [name for name, section in sections.items() if not section.enabled]
     paging = paging_for(config, group)
     earlier = group.run_on_main(lambda: read_manifest(start.source_run))
-    unset = UnsetTensors()
     loads_weights = start.path or config.settings.train.checkpoint.weights
-    adapter_check = nullcontext() if loads_weights else refusing_misnamed_adapters()
-    with (
-        group.main_process_first(),
-        splitting_as_in(earlier),
-        unset.watching(not loads_weights),
-        adapter_check,
-    ):
+    loads = Loads(is_needed=not loads_weights)
+    with loads.watching(config.components), group.main_process_first(), splitting_as_in(earlier):
         experiment = config.build(paging, **dict.fromkeys(disabled, None))
-    unset.refuse_in(config.components())
     data = inspect_data(RunData(config, experiment), earlier, start, group)
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
-    model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
-    if not start.is_resume:
-        require_known_targets(model)
+    with loads.watching(lambda: [model]):
+        model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
+    if not (start.is_resume or loads.has_loaded_adapter):
+        require_matching_names(model)
     if not loads_weights:
         align_models_classes(config, settings, model)
     parallelism = choose_parallelism(config, model, group, device)
@@ -125,7 +122,7 @@ def build_setup(
     frozen_modules = prepare_for_training(model, settings.frozen)
     set_declared_modes(model, settings.modes, frozen_modules)
     stack.enter_context(activation_checkpointing(model, settings.activation_checkpointing))
-    stack.enter_context(checkpoints_with_gradients())
+    stack.enter_context(checkpoints_with_gradients(has_balancing_loss(model)))
     parallelism.prepare_model(model)
     stack.callback(parallelism.close)
     warn_of_idle_processes(settings, group)
@@ -174,6 +171,7 @@ def build_setup(
         parallelism=parallelism,
         model=model,
         frozen_modules=frozen_modules,
+        unloaded=loads.unloaded,
         buffers=buffers,
         frozen=frozen,
         feed=feed,

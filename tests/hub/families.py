@@ -127,7 +127,7 @@ FAMILIES = {
     "llama": decoder(DECODER),
     "qwen3": decoder(DECODER | {"head_dim": 16}),
     "gemma2": decoder(DECODER | {"head_dim": 16}),
-    "mixtral": decoder(DECODER | {"num_local_experts": 4}),
+    "mixtral": decoder(DECODER | {"num_local_experts": 4, "router_aux_loss_coef": 0.0}),
     "t5": Family(
         "Seq2SeqLM",
         translated_text,

@@ -39,6 +39,8 @@ LORA_CLASSIFIER = (
     "structure.builder.model={class: peft.get_peft_model, model: ^net, "
     "peft_config: {class: peft.LoraConfig, task_type: SEQ_CLS, fan_in_fan_out: true}}"
 )
+# The files have two layers, so the third is random, and is declared to stay so.
+RANDOM_LAYER = ["pretrained.n_layer=3", "train.frozen=['*.h.2.*base_layer', '*.h.2.*c_proj', '*.h.2.mlp']"]
 
 
 @pytest.fixture
@@ -155,7 +157,7 @@ def test_an_image_classifier_gets_a_processor_that_does_what_its_processes_did(p
         (["structure.builder.model.adapter_name=mine", "train.ema=0.5"], False),
         (["lora.init_lora_weights=pissa"], False),
         (["lora.init_lora_weights=pissa", "train.unfreeze={'*.ln_f': 1}"], True),
-        (["pretrained.n_layer=3"], True),  # The files have two layers, so the third is random.
+        (RANDOM_LAYER, True),
         (["pretrained.layer_norm_epsilon=0.1"], True),
         (["structure.builder.model.model={class: resized, model: ^pretrained, tokenizer: ^tokenizer}"], True),
     ],
@@ -188,9 +190,9 @@ def test_an_adapter_on_an_earlier_run_and_then_a_full_model_each_replace_the_fol
 def test_a_moved_adapter_is_never_opened_on_a_later_exports_base(tiny):
     import peft
 
-    export(tiny(*SHORT, "pretrained.n_layer=3").train())
+    export(tiny(*SHORT, *RANDOM_LAYER).train())
     Path("out").rename("moved")
-    export(tiny(*SHORT, "pretrained.n_layer=3", "seed=1").train())
+    export(tiny(*SHORT, *RANDOM_LAYER, "seed=1").train())
     with pytest.raises(OSError, match="base-"):
         peft.AutoPeftModelForCausalLM.from_pretrained("moved")
 

@@ -6,6 +6,7 @@ import torch
 import labrig
 from concern.errors import InputError
 from tests.hub.test_fine_tuning import save_gpt
+from tests.support import column
 
 pytestmark = pytest.mark.xdist_group("hub")
 
@@ -95,38 +96,66 @@ def test_an_adapter_that_the_model_bypasses_is_named(project):
     assert train(adapted("attention", "head", "unreached"), loader).status == "finished"
 
 
-def test_a_chosen_balancing_loss_is_never_left_out(project):
+def test_a_balancing_loss_is_left_out_only_by_choice(project):
+    import peft
     import transformers
 
     sizes = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
     def experts(**settings):
-        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads, **settings))
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **settings))
 
     ids = torch.tensor(TEXTS[0])
     loader = {"dataset": [{"input_ids": ids, "labels": ids}] * 2}
-    with pytest.raises(InputError, match="`output_router_logits: true`"):
-        train(experts(router_aux_loss_coef=0.5), loader)
-    for settings in (
-        {"router_aux_loss_coef": 0.5, "output_router_logits": True},
-        {"router_aux_loss_coef": 0.0},
-    ):
-        assert train(experts(**settings), loader).status == "finished"
+    adapted = peft.get_peft_model(experts(), peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    for model in (experts(router_aux_loss_coef=0.5), experts(), adapted):
+        with pytest.raises(InputError, match="`output_router_logits: true`"):
+            train(model, loader)
+    assert train(experts(router_aux_loss_coef=0.0), loader).status == "finished"
+
+    model = experts(router_aux_loss_coef=0.5)
+    model.save_pretrained("experts")
+    saved = {
+        "class": "transformers.MixtralForCausalLM.from_pretrained",
+        "pretrained_model_name_or_path": "experts",
+    }
+    for switch in (False, True):
+        result = train(saved | {"output_router_logits": switch}, loader, logger={"log_interval": 1})
+        expected = model(ids[None], labels=ids[None], output_router_logits=switch).loss.item()
+        assert column(result, "loss")[0] == pytest.approx(expected)
+    builder = {
+        "model": saved | {"output_router_logits": True},
+        "call": "keywords",
+        "loss": "CrossEntropyLoss",
+    }
+    with pytest.raises(InputError, match="the builder's `loss` replaces"):
+        train(None, loader, structure={"builder": builder})
+    # A classifier has no balancing loss, whatever the switch says.
+    classifier = transformers.MixtralForSequenceClassification(transformers.MixtralConfig(**sizes))
+    assert train(classifier, {"dataset": [{"input_ids": ids, "labels": 1}] * 2}).status == "finished"
 
 
-def test_a_misspelt_target_of_a_new_adapter_is_named(project):
+def test_each_name_in_the_config_of_a_new_adapter_must_match(project):
     import peft
 
-    def adapted(*layers):
-        return peft.get_peft_model(Attending(), peft.LoraConfig(r=2, target_modules=list(layers)))
+    def adapted(*layers, kind=peft.LoraConfig, **settings):
+        return peft.get_peft_model(Attending(), kind(r=2, target_modules=list(layers), **settings))
 
     loader = {"dataset": [{"x": torch.ones(3, 4)}] * 2}
-    with pytest.raises(InputError, match=r"has `haed`.*did you mean `head`"):
-        train(adapted("attention", "haed"), loader)
-    # The list may serve other models too, and a trained adapter keeps the list that it was made with.
-    result = train(adapted("head", "heads", "c_fc"), loader)
-    assert "has `c_fc`, which is no module" in (result.folder / "output.log").read_text()
+    for model, message in (
+        (adapted("attention", "haed"), r"has `haed`.*did you mean `head`"),
+        (adapted("head", "c_fc"), "`target_modules` has `c_fc`"),
+        (adapted("head", "c_fc", init_lora_weights="pissa"), "`target_modules` has `c_fc`"),
+        (adapted("head", "c_fc", kind=peft.LoHaConfig), "`target_modules` has `c_fc`"),
+        (adapted("head", modules_to_save=["atention"]), "`modules_to_save` has `atention`"),
+        (adapted("head", "unreached", exclude_modules=["unreachd"]), "`exclude_modules` has `unreachd`"),
+        (adapted("head", rank_pattern={"unreached": 1}), "`rank_pattern` has `unreached`"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train(model, loader)
+    result = train(adapted("head", modules_to_save=["unreached"], alpha_pattern={"^he.d": 1}), loader)
+    # A trained adapter keeps the list that it was made with.
     result.module.peft_config["default"].target_modules.add("unreachd")
     assert train(result.module, loader).status == "finished"
 
