@@ -1,7 +1,7 @@
 """The time of a detector's forward and backward pass, with its stem and heads rewritten and as plain layers.
 
 `python -m benchmarks.detector_step [ROUNDS]` uses a GPU if there is one. On a CPU labrig keeps the plain
-layers, so "as shipped" should be 1×, and "rewritten" shows why.
+layers, so "as shipped" should be 1×, and "rewritten" shows what the other forms would cost.
 """
 
 import sys
@@ -46,8 +46,7 @@ if __name__ == "__main__":
     ):
         decoder = SegDetector(backbone.channels, width, adaptive=True)
         model = nn.ModuleList([backbone, decoder]).to(DEVICE)
-        if DEVICE == "cuda":
-            to_channels_last(model)
+        to_channels_last(model)
         images = torch.randn(shape, device=DEVICE)
         print(f"{name}, on images of the shape {shape}:")
         timers = {label: step_timer(backbone, decoder, images, devices) for label, devices in FORMS.items()}

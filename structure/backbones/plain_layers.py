@@ -1,14 +1,19 @@
 """Checking whether a layer does only what its class does, so that it may be computed another way."""
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 # On a CPU the plain layers are faster for the stem, and for the narrow heads that are trained there.
 REWRITTEN_DEVICES = ("cuda",)
 
 
-def is_worth_rewriting(inputs: Tensor) -> bool:
-    """Return whether the stem and the heads train faster in their rewritten forms on this tensor's device."""
-    return inputs.device.type in REWRITTEN_DEVICES
+def is_worth_rewriting(conv: nn.Conv2d) -> bool:
+    """Return whether the stem or the head that starts with this layer trains faster in its rewritten form.
+
+    Those forms work on channels-last pixels, so they are for a model that has that layout already.
+    """
+    weight = conv.weight
+    return weight.device.type in REWRITTEN_DEVICES and weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def is_unmodified(module: nn.Module) -> bool:

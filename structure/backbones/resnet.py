@@ -156,8 +156,8 @@ class ResNet(nn.Module):
                 block.make_deformable(strided_offsets)
 
     def apply_stem(self, images: Tensor) -> Tensor:
-        """Apply `conv1`, in the form that trains fastest on the images' device."""
-        if self.training and is_worth_rewriting(images) and is_plain_conv(self.conv1, nn.Conv2d, 7, 2, 3):
+        """Apply `conv1`, in the form that trains fastest on its device."""
+        if self.training and is_plain_conv(self.conv1, nn.Conv2d, 7, 2, 3) and is_worth_rewriting(self.conv1):
             return stem_on_cells(images, self.conv1)
         return self.conv1(images)
 

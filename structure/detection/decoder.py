@@ -1,6 +1,6 @@
 """DBNet's decoders, which turn a backbone's features into probability and threshold maps."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -25,12 +25,12 @@ def upsample(features: Tensor, factor: int) -> Tensor:
     return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
-def training_maps(heads: list[nn.Sequential], features: Tensor) -> list[Tensor]:
+def training_maps(heads: list[Any], features: Tensor) -> list[Tensor]:
     """Return each head's map of probabilities for the same features, computed in the way that trains fastest.
 
     The maps are float32, since k × (binary − thresh) needs full precision.
     """
-    if is_worth_rewriting(features) and all(is_standard_head(head) for head in heads):
+    if all(is_standard_head(head) and is_worth_rewriting(head[0]) for head in heads):
         return [logits.float().sigmoid() for logits in run_heads(heads, features)]
     return [head(features).float().sigmoid() for head in heads]
 

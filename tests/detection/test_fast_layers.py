@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from experiment.distributed.batch_norm import AnyDeviceSyncBatchNorm
+from experiment.model.layout import to_channels_last
 from structure.backbones import plain_layers
 from structure.backbones.resnet import resnet18
 from structure.detection.decoder import SegDetector
@@ -18,14 +19,18 @@ def on_a_gpu(monkeypatch):
     return lambda: monkeypatch.setattr(plain_layers, "REWRITTEN_DEVICES", ("cpu",))
 
 
+def channels_last(model):
+    to_channels_last(model)
+    return model
+
+
 def random_decoder(**options):
     torch.manual_seed(0)
     decoder = SegDetector((4, 4, 4, 4), **{"inner_channels": 16, "adaptive": True} | options)
-    for (
-        parameter
-    ) in decoder.parameters():  # A new head's four pixels are equal, which would hide their order.
+    # A new head's four pixels are equal, which would hide their order.
+    for parameter in decoder.parameters():
         nn.init.normal_(parameter, std=0.3)
-    return decoder
+    return channels_last(decoder)
 
 
 def random_features():
@@ -51,15 +56,27 @@ def operators_of(function):
     ("options", "convolutions"),
     [({}, 9), ({"bias": True, "inner_channels": 12}, 9), ({"serial": True}, 10), ({"adaptive": False}, 9)],
 )
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_the_heads_give_the_plain_maps_gradients_and_statistics(on_a_gpu, options, convolutions, layout):
-    plain = random_decoder(**options).to(memory_format=layout)
+def test_the_heads_give_the_plain_maps_gradients_and_statistics(on_a_gpu, options, convolutions):
+    plain = random_decoder(**options)
     rewritten = copy.deepcopy(plain)
     expected = train_once(plain)
     on_a_gpu()
     torch.testing.assert_close(train_once(rewritten), expected, rtol=0, atol=1e-5)
     operators = operators_of(lambda: rewritten(random_features(), training=True))
     assert operators.count("aten::conv2d") == convolutions and "aten::conv_transpose2d" not in operators
+
+
+def test_a_cpu_and_a_contiguous_model_keep_the_plain_layers(on_a_gpu):
+    def is_plain(decoder, backbone):
+        images = torch.randn(2, 3, 16, 16)
+        operators = operators_of(lambda: (decoder(random_features(), training=True), backbone(images)))
+        return operators.count("aten::conv_transpose2d") == 4 and "aten::pad" not in operators
+
+    models = nn.ModuleList([random_decoder(), channels_last(resnet18(pretrained=False))])
+    assert is_plain(*models)
+    on_a_gpu()
+    assert not is_plain(*models)
+    assert is_plain(*models.to(memory_format=torch.contiguous_format))
 
 
 def flip_output(layer):
@@ -91,7 +108,7 @@ def test_a_head_that_the_user_changed_keeps_its_function(on_a_gpu, change):
     def result():
         decoder = random_decoder()
         change(decoder.thresh)
-        return train_once(decoder)
+        return train_once(channels_last(decoder))
 
     expected = result()
     on_a_gpu()
@@ -100,7 +117,7 @@ def test_a_head_that_the_user_changed_keeps_its_function(on_a_gpu, change):
 
 def test_the_stem_gives_the_plain_features_and_gradients_at_any_size(on_a_gpu):
     on_a_gpu()
-    backbone = resnet18(pretrained=False)
+    backbone = channels_last(resnet18(pretrained=False))
     for size in [(32, 64), (33, 18), (6, 1)]:
         images = torch.randn(2, 3, *size, requires_grad=True)
         results = []
@@ -118,7 +135,7 @@ def test_the_stem_gives_the_plain_features_and_gradients_at_any_size(on_a_gpu):
 
 def test_the_stem_and_the_heads_compile_into_one_graph_under_autocast(on_a_gpu):
     on_a_gpu()
-    decoder, backbone = random_decoder(), resnet18(pretrained=False)
+    decoder, backbone = random_decoder(), channels_last(resnet18(pretrained=False))
 
     def forward(features, images):
         with torch.autocast("cpu", torch.bfloat16):
