@@ -3,7 +3,7 @@
 import copy
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from concern.config.document import Document, Overrides, Peek, load_document
 from concern.config.mistakes import Budget, ConfigError, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
+from concern.config.plan import Call
 from concern.config.python_reader import PythonReader
 from concern.config.saved_code import SavedCode
 from concern.config.writing import as_yaml
@@ -35,6 +36,7 @@ from experiment.model.layout import to_channels_last
 from experiment.provenance.hub import HubRevisions
 from experiment.provenance.libraries import library_versions
 from experiment.provenance.local_files import LocalFiles
+from experiment.provenance.parent_run import Inheritance, loading_calls, named_run
 from experiment.provenance.random_calls import ObservedConstruction
 from experiment.provenance.record import MadeFrom, records_of
 from experiment.provenance.run_code import CURRENT_CODE_ADVICE, CodeChoice, RunCode
@@ -90,6 +92,16 @@ def project_folder(files: Sequence[Path]) -> Path:
         if not file.is_relative_to(RECIPES):
             return file.parent
     return files[0].parent if files else Path.cwd()
+
+
+def parent_overrides(plan: Call) -> Iterator[Override]:
+    """Yield the overrides that stand for each earlier run which the plan gives to a `from_pretrained`."""
+    has_weights = bool(ExperimentView(plan).train.checkpoint.weights)
+    for call in loading_calls(plan):
+        if run := named_run(call):
+            parent = ExperimentConfig(run)
+            inheritance = Inheritance(run, parent.document.plan, parent.local_files, RECIPES)
+            yield from inheritance.overrides_for(call, plan, has_weights)
 
 
 class ExperimentConfig:
@@ -150,7 +162,11 @@ class ExperimentConfig:
         self.code_choice = code_choice
         self.run_code = run_code
         self.implied_note: str | None = None
-        self.document = self.with_implied_keys(self.check(runs_by_file), runs_by_file)
+        document = self.check(runs_by_file)
+        self.inherited = list(parent_overrides(document.plan))
+        if self.inherited:
+            document = self.check(runs_by_file, self.inherited)
+        self.document = self.with_implied_keys(document, runs_by_file)
         self.hub = HubRevisions(self.document.plan)
         project = Relocation(source_run).project() if source_run else None
         self.working_directory = project if project and not project.samefile(".") else None
@@ -226,10 +242,10 @@ class ExperimentConfig:
         key, value = implied
         self.implied_note = f"`structure.representer.{key}` is {value} by default, as in the training data"
         if representer.ready_made is None:
-            return self.check(runs_by_file, {f"structure.representer.{key}": value})
+            return self.check(runs_by_file, self.inherited, {f"structure.representer.{key}": value})
         completed = copy.copy(representer.ready_made)
         setattr(completed, key, value)
-        return self.check(runs_by_file, {"structure.representer": completed})
+        return self.check(runs_by_file, self.inherited, {"structure.representer": completed})
 
     def new_run_locator(self, source_runs: Sequence[Path]) -> RunLocator:
         """Return the RunLocator that finds this experiment's run folders.

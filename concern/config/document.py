@@ -37,7 +37,7 @@ from concern.files import display_path
 from concern.masking import remember_environment
 
 Peek = Callable[[KeyPath], Node | None]
-Overrides = Sequence[str] | Mapping[str, Any]
+Overrides = Sequence[str | Override] | Mapping[str, Any]
 
 
 @dataclass
@@ -286,7 +286,10 @@ def read_overrides(overrides: Overrides, composition: Composition) -> list[Overr
     """
     if isinstance(overrides, Mapping):
         return [python_override(key, value, composition.python_reader) for key, value in overrides.items()]
-    return [override for text in overrides if (override := parse_override(text, composition.budget))]
+    parsed = [
+        parse_override(each, composition.budget) if isinstance(each, str) else each for each in overrides
+    ]
+    return [override for override in parsed if override]
 
 
 def require_file(path: Path) -> None:

@@ -56,4 +56,5 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Pat
         log.warning(
             f"{display_path(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
         )
-    load_what_fits(model, weights_for(model, checkpoint, path), path)
+    present = set(checkpoint["left_out"]) - set(names)
+    load_what_fits(model, weights_for(model, checkpoint, path), path, present)

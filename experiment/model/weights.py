@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,13 @@ def known_shape(value: Any) -> tuple[int, ...] | None:
     return None if is_lazy or not hasattr(value, "shape") else tuple(value.shape)
 
 
-def compare_weights(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str], list[str]]:
+def compare_weights(
+    model: nn.Module, weights: dict[str, Any], present: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
     """Compare saved weights with the model's state dict, and return `(fitting names, mismatch messages)`.
 
     A weight fits if the model has one of the same name and shape. There is one message for each kind of
-    mismatch: wrong shapes, missing keys and unexpected keys.
+    mismatch: wrong shapes, missing keys and unexpected keys. The names in `present` do not count as missing.
     """
     shapes = {name: known_shape(value) for name, value in model.state_dict().items()}
     fitting = [
@@ -43,7 +46,7 @@ def compare_weights(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str
             f"{name} ({known_shape(weights[name])} there, {shapes[name]} here)"
             for name in shapes.keys() & weights.keys() - set(fitting)
         ],
-        "not in the file": [name for name in shapes if name not in weights],
+        "not in the file": [name for name in shapes if name not in weights and name not in present],
         "not in the model": [str(name) for name in weights if name not in shapes],
     }
     return fitting, [
@@ -183,17 +186,20 @@ def extra_state_names(model: nn.Module, names: set[str]) -> set[str]:
     return {name for name in names if name.endswith("extra_state")}
 
 
-def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+def load_what_fits(
+    model: nn.Module, weights: dict[str, Any], path: Path, present: Collection[str] = ()
+) -> None:
     """Load the weights whose names and shapes match the model, and log the rest, as for fine-tuning.
 
     Raise an InputError if no weight matches, apart from BatchNorm's batch counters. `path` is the file that
-    the weights were read from, and is used only in messages.
+    the weights were read from, and is used only in messages. `present` names the weights that the file left
+    out, and that the model already has as they were.
     """
     weights = translate_weights(model, weights)
     if adapt := getattr(users_module(model), "adapt_weights", None):  # It may resize a layer's rows.
         weights = adapt(weights)
     weights = quantize_like_model(model, weights)
-    fitting, misfits = compare_weights(model, weights)
+    fitting, misfits = compare_weights(model, weights, present)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError(
             "\n  ".join([f"none of the weights in {display_path(path)} fits this model:", *misfits])

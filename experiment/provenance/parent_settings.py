@@ -1,15 +1,19 @@
 """Comparing the settings of a run's model and tokenizer with those of the run that gave it its weights."""
 
+from collections.abc import Collection
+
 from experiment.provenance.local_files import TOKENIZER_NAME
 from experiment.run.differences import paths_of_use, settings_of
 
 
-def differences_from_parent(parent_config: str, config: str) -> list[str]:
+def differences_from_parent(
+    parent_config: str, config: str, inherited_keys: Collection[str] = ()
+) -> list[str]:
     """Return a line such as `GPT2Config.n_head: 2 → 4` for each model or tokenizer setting that was changed.
 
     The arguments are the YAML texts of two runs. The parent is the run whose weights the other starts from.
     The new run may wrap the model or give it another head, so components are paired by class and not by their
-    position in the config.
+    position in the config. `inherited_keys` were set to load the parent's own files, so they are left out.
     """
     before, after = arguments_by_class(parent_config), arguments_by_class(config)
     lines = []
@@ -19,7 +23,7 @@ def differences_from_parent(parent_config: str, config: str) -> list[str]:
                 lines += [
                     f"{name}.{key}: {old.get(key, '(not set)')} → {new.get(key, '(not set)')}"
                     for key in old | new
-                    if old.get(key) != new.get(key)
+                    if old.get(key) != new.get(key) and key not in inherited_keys
                 ]
     old_names, new_names = (sorted(filter(TOKENIZER_NAME.search, names)) for names in (before, after))
     if old_names and new_names and not set(old_names) & set(new_names):

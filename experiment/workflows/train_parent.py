@@ -69,7 +69,10 @@ def parent_weights(source: Path, config: ExperimentConfig, group: Group) -> dict
 
 def warn_of_differences(path: Path, checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
     """Warn if the checkpoint being fine-tuned from had other model settings or another tokenizer."""
-    lines = differences_from_parent(checkpoint["config"], config.yaml()) if checkpoint.get("config") else []
+    lines = []
+    if checkpoint.get("config"):
+        inherited_keys = {override.path[-1] for override in config.inherited}
+        lines = differences_from_parent(checkpoint["config"], config.yaml(), inherited_keys)
     if old := MadeFrom.read(checkpoint).tokenizers:  # Both `old` and `new` map paths to hashes.
         new = config.local_files.record().get("tokenizers", {})
         lines += [

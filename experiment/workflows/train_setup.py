@@ -117,6 +117,8 @@ def build_setup(
         parent = MadeFrom.read(start.checkpoint).parent
     else:
         parent = load_initial_weights(model, config, settings, start, group)
+        if parent and (after_initial_weights := getattr(model, "after_initial_weights", None)):
+            after_initial_weights()
     if not (start.is_resume or settings.unfreeze):
         require_trainable_adapter(model)
     frozen_modules = prepare_for_training(model, settings.frozen)
