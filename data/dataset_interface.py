@@ -80,6 +80,15 @@ class DeclaresFingerprint(Protocol):
         """
 
 
+class PacksRows(Protocol):
+    """A dataset whose samples each hold several rows of its source, of which there are `packed_rows`.
+
+    Its `data_fingerprint` has an item for each of those rows, so changes and overlaps are counted in them.
+    """
+
+    packed_rows: int | None
+
+
 class LeavesOutRows(Protocol):
     """A dataset that skips some rows of its file. `left_out_rows` has the reason for each, by row index."""
 
@@ -142,6 +151,11 @@ def collate_of(dataset: HasCollate | Any) -> Collator | None:
 def lengths_of(dataset: HasLengths | Any) -> Sequence[int] | None:
     """Return the dataset's list of sample lengths, or None if it has none."""
     return getattr(dataset, "lengths", None)
+
+
+def packed_rows_of(dataset: PacksRows | Any) -> int | None:
+    """Return the number of rows that the dataset packs into its samples, or None if it does not pack."""
+    return getattr(dataset, "__dict__", {}).get("packed_rows")
 
 
 def has_epochs(value: Any) -> TypeGuard[HasEpochs]:

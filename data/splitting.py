@@ -12,7 +12,8 @@ from concern.config.plan import Call, calls_in
 from concern.errors import InputError
 from concern.roles import Dataset
 from concern.seeding import generator
-from data.combined import DatasetView
+from data.combined import DatasetView, innermost_datasets
+from data.dataset_interface import packed_rows_of
 from data.sample_values import Key, encode_sample_values
 
 # Without any of these keys, a split simply holds out a random fraction of the samples.
@@ -64,6 +65,11 @@ class SplitDataset(DatasetView):
     ) -> None:
         """Choose which samples belong to this `part`. Raise an InputError if a part would be empty."""
         super().__init__([dataset])
+        if any(map(packed_rows_of, innermost_datasets(dataset))):
+            raise InputError(
+                "packed samples cannot be split, since a conversation might get into both parts; give the "
+                "dataset itself a `span`, such as [0, 0.9] and [0.9, 1], or set its `pack: false`"
+            )
         size = len(dataset)
         if folds and folds > size:
             raise InputError(f"{size} samples are too few for {folds} folds")

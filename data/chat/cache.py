@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,19 +12,15 @@ from zipfile import BadZipFile
 import numpy as np
 
 from concern.files import atomically, locking
-from data.chat.preparing import Corpus, Preparer
+from data.chat.corpus import Corpus
+from data.chat.preparing import Preparer
 from data.chat.reading import Rows
 
 log = logging.getLogger("labrig")
 
-# The tokens depend on the code of these modules, so its text is part of the key.
-SOURCE_MODULES = (
-    *(
-        f"data.chat.{name}"
-        for name in ("reading", "messages", "examples", "template", "tokenizing", "preparing")
-    ),
-    *("concern.chat_templates", "data.files.hub_csv", "data.files.hub_loading", "data.files.tables"),
-)
+# The tokens depend on the code in these files, so their text is part of the key.
+SOURCE_FILES = ("data/chat/*.py", "data/files/*.py", "concern/chat_templates.py")
+SOURCE_ROOT = Path(__file__).parents[2]
 
 
 def cache_folder() -> Path:
@@ -77,7 +72,7 @@ def key_of(preparer: Preparer, digest: str) -> str:
         tokenizer.special_tokens_map,
         tokenizer.split_special_tokens,
         [version(library) for library in ("transformers", "tokenizers")],
-        [Path(str(sys.modules[name].__file__)).read_bytes() for name in SOURCE_MODULES],
+        [file.read_bytes() for pattern in SOURCE_FILES for file in sorted(SOURCE_ROOT.glob(pattern))],
     ]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from concern.config.bounds import Fraction
 from concern.config.markers import Objection, Role
 from concern.errors import InputError
 from concern.roles import Stream
 from data.chat.cache import prepare_cached
+from data.chat.corpus import starts_of
 from data.chat.packing import collate_sequences, pack, round_up
 from data.chat.preparing import Preparer
 from data.chat.reading import read_rows
@@ -22,6 +24,7 @@ log = logging.getLogger("labrig")
 
 Length = Annotated[int, Field(ge=2)]
 
+RESERVED_VARIABLES = ("add_generation_prompt", "chat_template", "tokenize")
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_ROW_LENGTH = 1024
 ROW_LENGTH_STEP = 64  # A GPU's kernels suit lengths that are multiples of this.
@@ -40,6 +43,8 @@ class Conversations:
         row_length: The tokens in a packed row. By default it is 1024, or what the longest conversation needs.
         pack: Whether to pack. If not, a sample is one conversation, and a batch is padded to its longest.
         split: The split of a dataset that has several. By default it is `train`.
+        span: The part of the rows to use, as a start and an end between 0 and 1. A row's place in that range
+            is a hash of its content, so its copies go with it, and adding rows moves no other.
         template: Whether a prompt and its answer that are texts become a user's and an assistant's message.
             Otherwise, or if the tokenizer has no chat template, they are joined as they are.
         template_args: Variables for the chat template, such as `enable_thinking`.
@@ -57,6 +62,7 @@ class Conversations:
         row_length: Length | None = None,
         pack: bool = True,
         split: str | None = None,
+        span: tuple[Fraction, Fraction] = (0, 1),
         template: bool = True,
         template_args: Mapping[str, Any] | None = None,
         encoding: Encoding = "utf-8",
@@ -75,32 +81,40 @@ class Conversations:
         preparer = Preparer(
             tokenizer, self.has_pairs, self.max_length, self.uses_template, self.template_args
         )
-        self.corpus = prepare_cached(preparer, rows)
-        fates = list(describe_fates(self.corpus, rows.name, self.max_length))
-        if not len(self.corpus.ids):
-            reasons = "; ".join(sentence for _, sentence in fates) or "it has no rows"
+        whole = prepare_cached(preparer, rows)
+        remarks = list(describe_fates(whole, rows.name, self.max_length))
+        if not len(whole.ids):
+            reasons = "; ".join(sentence for _, sentence in remarks) or "it has no rows"
             raise InputError(f"{rows.name} has nothing to learn: {reasons}")
+        self.corpus = whole.select(span)
+        if not len(self.corpus.ids):
+            raise InputError(
+                f"none of the {len(whole.keys):,} rows of {rows.name} is in the `span`; widen it"
+            )
 
         # An item is what must stay in one sample: all sequences of a row, or a single one if it is packed
         # and in no pair. `items` lists those of each sample in turn, from `sample_starts`.
-        self.item_starts = np.unique(self.corpus.sequence_starts)
+        self.item_starts = self.corpus.sequence_starts
         if pack and not self.has_pairs:
             self.item_starts = np.arange(len(self.corpus.sides) + 1)
         lengths = np.diff(self.corpus.token_starts[self.item_starts])
         self.row_length = choose_row_length(lengths, row_length) if pack else 0
         self.items, self.sample_starts = group_items(lengths, self.row_length)
+        self.packed_rows = len(self.corpus.keys) if pack else None
 
         log.info(f"{rows.name}: {self.describe()}")
-        for level, sentence in fates:
+        for level, sentence in remarks:
             log.log(level, sentence)
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield a config error for each of the template's variables that labrig sets itself."""
-        for key in {"add_generation_prompt", "chat_template", "tokenize"} & set(
-            arguments.get("template_args") or ()
-        ):
-            yield Objection("template_args", f"`{key}` is no variable that can be set here", "remove it")
+        """Yield a config error for an empty `span`, and for a variable of the template that labrig sets."""
+        start, end = arguments.get("span", (0, 1))
+        if start >= end:
+            yield Objection("span", "the span is empty", "give its start and then its end, such as [0.9, 1]")
+        for key in arguments.get("template_args") or ():
+            if key in RESERVED_VARIABLES:
+                yield Objection("template_args", f"`{key}` is no variable that can be set here", "remove it")
 
     def __len__(self) -> int:
         return len(self.sample_starts) - 1
@@ -119,15 +133,13 @@ class Conversations:
 
     def data_fingerprint(self) -> np.ndarray:
         """Return a hash of each row that is learnt, which identifies the data whatever the tokenizer is."""
-        return self.corpus.keys[np.diff(self.corpus.sequence_starts) > 0]
+        return self.corpus.keys
 
     def describe(self) -> str:
         """Return a line with the numbers of rows and tokens, and how well they are packed."""
         tokens, learnt = len(self.corpus.ids), np.count_nonzero(self.corpus.is_learnt)
         noun = "pairs" if self.has_pairs else "conversations"
-        line = (
-            f"{len(self.data_fingerprint()):,} {noun} with {tokens:,} tokens, of which {learnt:,} are learnt"
-        )
+        line = f"{len(self.corpus.keys):,} {noun} with {tokens:,} tokens, of which {learnt:,} are learnt"
         if not self.row_length:
             return line
         padding = 1 - tokens / (len(self) * self.row_length)
@@ -167,4 +179,4 @@ def group_items(lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, np.nd
     With a `row_length` of 0, each item is a sample.
     """
     samples = pack(lengths, row_length) if row_length else np.arange(len(lengths))
-    return np.argsort(samples, kind="stable"), np.concatenate([[0], np.cumsum(np.bincount(samples))])
+    return np.argsort(samples, kind="stable"), starts_of(np.bincount(samples))

@@ -23,12 +23,22 @@ class Dialogue:
     first_learnt: int = 0
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    def content(self) -> list[Any]:
+        """Return what identifies the example. That is its texts, if it has only a question and an answer."""
+        roles = [message["role"] for message in self.messages if len(message) == 2]
+        if roles == ["user", "assistant"] and len(self.messages) == 2 and not self.arguments:
+            return [message["content"] for message in self.messages]
+        return [self.messages, self.arguments]
+
 
 class PlainText(NamedTuple):
     """A text that takes no template, of which the `completion` is learnt."""
 
     prompt: str
     completion: str
+
+    def content(self) -> list[Any]:
+        return list(self)
 
 
 Example = Dialogue | PlainText

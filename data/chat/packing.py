@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-NO_TARGET = -100  # This is the default `ignore_index` of torch's cross_entropy.
+from data.loading.end_tokens import NO_TARGET
+
 LEARNT_SIZES = 8  # The number of learnt tokens in a packed batch is padded to one of this many sizes.
 MIN_PAIRS = 8
 

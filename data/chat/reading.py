@@ -71,7 +71,7 @@ class FileRows(Rows):
         for line, value in numbered_values(content, self.file):
             if isinstance(value, list):
                 self.count = len(value)
-                yield from numbered(f"{self.name}:{line}", value)
+                yield from numbered(f"{self.name}:{line}" if line > 1 else self.name, value)
             else:
                 yield f"{self.name}:{line}", value
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data.chat.preparing import CUT, DIVIDED, LEFT_OUT, SEVERAL, Corpus
-from data.chat.tokenizing import Tokens
+from data.chat.corpus import Corpus, Fate, Tokens
 
 OPENING, CLOSING = "⟦", "⟧"
 
@@ -28,21 +27,26 @@ def describe_fates(corpus: Corpus, name: str, max_length: int) -> Iterator[tuple
     """Yield a log level and a sentence for each thing that became of some rows of the source `name`."""
     limit = f"`max_length`, {max_length:,} tokens"
     outcomes = {
-        SEVERAL: "learnt turn by turn, since the chat template rewrites earlier turns",
-        DIVIDED: f"divided into windows of {limit}",
-        CUT: f"cut to {limit}",
-    } | {fate: f"left out, with {reason}" for fate, reason in LEFT_OUT.items()}
+        Fate.SEVERAL: "learnt turn by turn, since the chat template rewrites earlier turns",
+        Fate.DIVIDED: f"divided into windows of {limit}",
+        Fate.CUT: f"cut to {limit}",
+        Fate.NO_TOOLS: "learnt without the `tools`, which the chat template does not write",
+        Fate.NO_REASONING: "learnt without the reasoning, which the chat template does not write",
+        Fate.TOO_LONG: f"left out, with nothing to learn within {limit}",
+        Fate.NO_ANSWER: "left out, with no answer to learn",
+        Fate.ALIKE: "left out, with the same answer as chosen and as rejected",
+    }
     for fate, outcome in outcomes.items():
-        if count := np.count_nonzero(corpus.fates == fate):
-            rows = f"{count:,} of {len(corpus.fates):,} rows {'is' if count == 1 else 'are'}"
-            level = logging.INFO if fate in (SEVERAL, DIVIDED) else logging.WARNING
+        if count := corpus.fate_counts[fate]:
+            rows = f"{count:,} of {int(corpus.row_count):,} rows {'is' if count == 1 else 'are'}"
+            level = logging.INFO if fate in (Fate.SEVERAL, Fate.DIVIDED) else logging.WARNING
             yield level, f"{rows} {outcome}; the first is {name}{corpus.first_places[fate]}"
 
 
 def show_row(corpus: Corpus, tokenizer: Any, has_pairs: bool) -> Iterator[str]:
     """Yield the lines that show the first row which is learnt."""
     yield f"the first row as the model sees it, with the learnt tokens in {OPENING} {CLOSING}:"
-    count = corpus.sequence_starts[corpus.sequence_starts > 0][0]
+    count = corpus.sequence_starts[1]
     for number in range(count):
         if has_pairs:
             yield "rejected:" if corpus.sides[number] else "chosen:"

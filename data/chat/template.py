@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache, cached_property
 from os.path import commonprefix
@@ -18,6 +18,7 @@ from typing import Any
 
 from concern.chat_templates import MARK, TurnEnding, render, turn_ending
 from concern.errors import InputError
+from data.chat.corpus import Fate
 from data.chat.examples import Dialogue, Example, PlainText
 from data.chat.messages import Message
 
@@ -26,6 +27,7 @@ TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 FIXED_DATE = datetime(2026, 1, 1)
 TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 CHARACTERS_PER_TOKEN = 6  # A prompt is tokenized to see whether it is too long only if it has more than this.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 OTHER_TEMPLATE = "give the tokenizer a `chat_template` that does"
 
 
@@ -36,13 +38,13 @@ class Passage:
     Args:
         spans: The start and the end of each learnt part, in characters.
         is_plain: Whether no template wrote the text, so that the tokenizer's start token is still missing.
-        is_cut: Whether later turns were left out, since they start beyond the length limit.
+        omissions: What is missing from the text, such as the turns that start beyond the length limit.
     """
 
     text: str
     spans: list[tuple[int, int]]
     is_plain: bool = False
-    is_cut: bool = False
+    omissions: set[Fate] = field(default_factory=set)
 
 
 class ChatTemplate:
@@ -74,6 +76,7 @@ class ChatTemplate:
         self.refuse_written_prompt(example)
         messages = [self.adapt(message) for message in example.messages]
         passages: list[Passage] = []
+        omissions: set[Fate] = set()
         checked = 0
         for index in range(max(example.first_learnt, 1), len(messages)):
             if not self.is_learnt(messages[index]):
@@ -86,13 +89,14 @@ class ChatTemplate:
                     raise
                 continue  # The template has no way to ask for a greeting before the user has spoken.
             if passages and self.is_too_long(prompt):
-                passages[-1].is_cut = True
+                omissions.add(Fate.CUT)
                 break
             self.require_shown(history, checked, prompt, example)
             checked = index
             text, start = self.write_answer(history, messages[index], prompt, example)
+            omissions.update(find_omissions(example, prompt, messages[index], text[start:]))
             spans = passages.pop().spans if passages and text.startswith(passages[-1].text) else []
-            passages.append(Passage(text, [*spans, (start, len(text))]))
+            passages.append(Passage(text, [*spans, (start, len(text))], omissions=omissions))
         return passages
 
     def plain_passages(self, example: PlainText) -> Iterator[Passage]:
@@ -161,7 +165,7 @@ class ChatTemplate:
         return context + rest, len(context) + len(commonprefix([opening, rest]))  # noqa: RUF071
 
     def require_shown(self, history: list[Message], start: int, prompt: str, dialogue: Dialogue) -> None:
-        """Raise an InputError if `prompt` lacks the tools, or a message from `start` on."""
+        """Raise an InputError if `prompt` lacks a message of the `history`, from `start` on."""
         for index, message in enumerate(history[start:], start):
             if message["role"] != "assistant" and message["content"].strip() not in prompt:
                 # The template may only have escaped or edited the text.
@@ -171,12 +175,6 @@ class ChatTemplate:
                         f"the chat template does not write the `{message['role']}` message "
                         f"{message['content']!r:.40}; remove that, or {OTHER_TEMPLATE}"
                     )
-        for tool in dialogue.arguments.get("tools", ()) if not start else ():
-            function = tool.get("function", tool)
-            if isinstance(function, dict) and str(function.get("name", "")) not in prompt:
-                raise InputError(
-                    f"the chat template does not write the `tools`; remove them, or {OTHER_TEMPLATE}"
-                )
 
     def refuse_written_prompt(self, dialogue: Dialogue) -> None:
         """Raise an InputError if the dialogue's only prompt has been through the template already."""
@@ -236,6 +234,15 @@ class ChatTemplate:
 def with_fixed_date(template: str) -> str:
     """Return a template that writes FIXED_DATE in place of today's."""
     return TODAY.sub(lambda match: json.dumps(FIXED_DATE.strftime(match[2])), template)
+
+
+def find_omissions(dialogue: Dialogue, prompt: str, answer: Message, written_answer: str) -> Iterator[Fate]:
+    """Yield what the template leaves out of a turn. That is no error, since a server does the same."""
+    functions = [tool.get("function", tool) for tool in dialogue.arguments.get("tools", ())]
+    if any(isinstance(each, dict) and str(each.get("name", "")) not in prompt for each in functions):
+        yield Fate.NO_TOOLS
+    if not all(shows_content(written_answer, str(answer.get(key, ""))) for key in REASONING_KEYS):
+        yield Fate.NO_REASONING
 
 
 def with_arguments_as_text(message: Message) -> Message:

@@ -4,31 +4,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from data.chat.corpus import Tokens
 from data.chat.template import Passage
-
-
-class Tokens(NamedTuple):
-    """The tokens of a passage, and for each whether it is learnt. The first never is: nothing predicts it."""
-
-    ids: np.ndarray
-    is_learnt: np.ndarray
-
-    def cut(self, length: int) -> "Tokens":
-        """Return at most `length` tokens from the start, without those that follow the last learnt one."""
-        learnt = np.flatnonzero(self.is_learnt[:length])
-        end = learnt[-1] + 1 if len(learnt) else 0
-        return Tokens(self.ids[:end], self.is_learnt[:end])
-
-    def windows(self, length: int) -> Iterator["Tokens"]:
-        """Yield windows of at most `length` tokens, each of which starts with the last token before it."""
-        for start in range(0, len(self.ids) - 1, length - 1):
-            is_learnt = self.is_learnt[start : start + length].copy()
-            is_learnt[0] = False
-            yield Tokens(self.ids[start : start + length], is_learnt)
 
 
 def tokenize(tokenizer: Any, passages: list[Passage]) -> Iterator[Tokens]:

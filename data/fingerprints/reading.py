@@ -15,7 +15,7 @@ from concern.code_origin import is_user_class
 from concern.memory import collector_paused
 from concern.seeding import preserving_generators
 from data.combined import JoinedDataset
-from data.dataset_interface import declares_fingerprint, is_stream
+from data.dataset_interface import declares_fingerprint, is_stream, packed_rows_of
 from data.fingerprints.arrow import read_table
 from data.fingerprints.columns import ColumnReader
 from data.fingerprints.files import DataFiles
@@ -97,7 +97,7 @@ class Fingerprinter:
         if samples == 0:
             return Fingerprint(samples=0)
         if declares_fingerprint(dataset):
-            return self.of_declared(dataset.data_fingerprint(), samples)
+            return self.of_declared(dataset.data_fingerprint(), packed_rows_of(dataset) or samples)
         if origin := origin_of(dataset):  # A tokenized dataset is identified by its untokenized rows.
             source = self(origin.source)
             return source if origin.kept_rows is None else source.select(origin.kept_rows)
