@@ -5,29 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from concern.config.arguments import ArgsEntries, ArgumentChecker, CheckValue
-from concern.config.component_match import (
-    explain_unknown_class,
-    type_mismatch,
-)
+from concern.config.component_match import explain_unknown_class, type_mismatch
 from concern.config.context import CheckContext
 from concern.config.mismatches import report_already_built
-from concern.config.nodes import (
-    Broken,
-    KeyPath,
-    MappingNode,
-    Node,
-    PythonObject,
-    Scalar,
-    describe,
-)
+from concern.config.nodes import Broken, KeyPath, MappingNode, Node, PythonObject, Scalar, describe
 from concern.config.plan import Call
 from concern.config.python_reader import is_class_or_function
 from concern.config.registry import Component
 from concern.config.signature import signature_of
-from concern.config.value_types import (
-    ANYTHING,
-    ComponentType,
-)
+from concern.config.value_types import ANYTHING, ComponentType
 
 
 class ComponentChecker:

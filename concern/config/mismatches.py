@@ -1,20 +1,9 @@
 """Reporting a node that fits none of the types that its parameter accepts, with the most specific advice."""
 
 from concern.config.advice import syntax_hint
-from concern.config.component_match import (
-    torch_loader_complaint,
-    type_mismatch,
-)
+from concern.config.component_match import torch_loader_complaint, type_mismatch
 from concern.config.context import CheckContext
-from concern.config.nodes import (
-    Broken,
-    KeyPath,
-    MappingNode,
-    Node,
-    PythonObject,
-    Scalar,
-    describe,
-)
+from concern.config.nodes import Broken, KeyPath, MappingNode, Node, PythonObject, Scalar, describe
 from concern.config.value_types import (
     AcceptedTypes,
     ComponentType,
