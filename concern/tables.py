@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+# Each unit has its name, its length in seconds, and the number of seconds below which it is used.
+TIME_UNITS = (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172800))
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Return rows of cells as a text table. The first column is left-aligned, and the rest right-aligned."""
@@ -16,6 +19,14 @@ def format_score(value: float | None) -> str:
     if value is None:  # labrig's JSON files store NaN and infinity as null.
         return "not finite"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+
+
+def format_duration(seconds: float) -> str:
+    """Return a time with three significant digits in a fitting unit, such as `12.5 ms` or `3 h`."""
+    for unit, unit_seconds, limit in TIME_UNITS:
+        if seconds < limit:
+            return f"{seconds / unit_seconds:.3g} {unit}"
+    return f"{seconds / 86400:.3g} days"
 
 
 def format_metrics(values: Mapping[str, float]) -> str:

@@ -20,7 +20,7 @@ COMMANDS = {
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
     "search": "look for the best settings in ranges, given as path=log(a,b), stopping poor trials early",
-    "find": "suggest a learning rate, a batch size, or a text detector's thresholds",
+    "find": "suggest a learning rate, a batch size, faster settings, or a text detector's thresholds",
     "compare": "show the scores of runs, with the settings that differ",
     "report": "write a run's report.html",
     "new": "write a small working experiment with its own parts.py",
@@ -39,7 +39,7 @@ OPERANDS = {
     "thresholds": "RUN [path=value ...]",
     "sweep": "FILE ... path=a,b ...",
     "search": "FILE ... path=RANGE ...",
-    "find": "{lr,batch-size} FILE ... [path=value ...]",
+    "find": "{lr,batch-size,speed} FILE ... [path=value ...]",
 }
 
 
@@ -106,6 +106,8 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
         add(
             "-s", "--sample", action="store_true", help="do not train: score the best checkpoint and generate"
         )
+    if command == "find":
+        add("--json", action="store_true", help="print the overrides and their speedup as JSON (for speed)")
     if command == "eval":
         add_eval_arguments(parser)
     if command == "thresholds":

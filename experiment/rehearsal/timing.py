@@ -7,13 +7,12 @@ from time import perf_counter
 import torch
 
 from concern.interval import Interval
+from concern.tables import format_duration
 from data.loading.worker_processes import PREFETCHED_BATCHES
 from experiment.workflows.train_setup import Setup
 
 TIMED_SECONDS = 2
 MAX_TIMED_STEPS = 200
-# Each unit has its name, its length in seconds, and the number of seconds below which it is used.
-UNITS = (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172800))
 
 
 def estimate_run_time(setup: Setup, take_step: Callable[[], None], validation_seconds: float | None) -> str:
@@ -71,11 +70,3 @@ def count_validations(interval: Interval, steps: int, epochs: int, seconds: floa
         return min(int(interval.amount), steps)
     run_length = {"step": steps, "epoch": epochs, "second": seconds}[interval.unit]
     return min(math.ceil(run_length / interval.amount), steps)
-
-
-def format_duration(seconds: float) -> str:
-    """Return a time with three significant digits in a fitting unit, such as `12.5 ms` or `3 h`."""
-    for unit, unit_seconds, limit in UNITS:
-        if seconds < limit:
-            return f"{seconds / unit_seconds:.3g} {unit}"
-    return f"{seconds / 86400:.3g} days"

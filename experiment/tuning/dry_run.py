@@ -35,12 +35,15 @@ class DryRunLoop(TrainingLoop):
 
 
 def dry_run(
-    config: ExperimentConfig, work: Callable[[Setup, TrainingLoop], Finding], log_level: str = "warning"
+    config: ExperimentConfig,
+    work: Callable[[Setup, TrainingLoop], Finding],
+    log_level: str = "warning",
+    parent_folder: Path | None = None,
 ) -> Finding:
     """Build the experiment as for training, call `work` with its setup and loop, and return the result.
 
-    The learning-rate and batch-size finders use this to try real training steps. `work` takes the steps that
-    it needs with `fetch_batches` and `take_step`. No file is left behind.
+    The finders use this to try real training steps. `work` takes the steps that it needs with `fetch_batches`
+    and `take_step`. No file is left behind. The run's temporary folder is made in `parent_folder`, if given.
     """
     config.require_training()
 
@@ -48,7 +51,7 @@ def dry_run(
         """Return a copy of the training loop that calls `work` instead of training."""
         return DryRunLoop(**vars(loop), work=lambda: work(setup, loop))
 
-    with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
+    with tempfile.TemporaryDirectory(prefix="labrig-", dir=parent_folder) as folder:
         overrides = isolating_overrides(Path(folder)) | {
             "logger.level": log_level,
             "logger.tensorboard": False,

@@ -1,4 +1,4 @@
-"""Isolating the dry runs of a rehearsal, or of the learning-rate and batch-size finders."""
+"""Isolating the dry runs of a rehearsal, or of a finder."""
 
 import multiprocessing
 import os

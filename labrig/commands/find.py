@@ -1,9 +1,13 @@
-"""`labrig find`: suggest a learning rate or a batch size.
+"""`labrig find`: suggest a learning rate, a batch size, or the settings that train faster.
 
 Only the overrides go to standard output, so that `labrig train FILE $(labrig find lr FILE)` works.
 """
 
+import sys
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 
 from concern.errors import InputError, RunError, suggest
 from concern.stdio import print_message, print_result
@@ -14,12 +18,17 @@ from experiment.tuning.batch_size import BATCH_SIZE_PATH, find_size_limit
 from experiment.tuning.learning_rate import range_test, rate_paths
 from labrig import flags
 from labrig.arguments import SUBCOMMANDS
+from labrig.commands.find_speed import find_speed
 from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
-    """Run `labrig find lr` or `labrig find batch-size`, and print the suggestion as `key=value` overrides."""
-    finders = {"lr": find_rate, "batch-size": find_batch_size}
+    """Run the finder that the first word names, and print its suggestion as `key=value` overrides."""
+    finders: dict[str, Callable[[ExperimentConfig], str]] = {
+        "lr": find_rate,
+        "batch-size": find_batch_size,
+        "speed": partial(find_speed, arguments),
+    }
     first_word, *arguments.words = arguments.words or [""]
     subject = first_word.lower().replace("_", "-").replace("learning-rate", "lr")
     if subject not in finders:
@@ -29,7 +38,10 @@ def run(arguments: Namespace) -> int:
         raise InputError("a finder runs in one process; leave out the launcher")
     if arguments.resume:
         raise InputError("a finder starts afresh; give the checkpoint as --weights")
-    config = load_config(arguments, flags.TRAIN)
+    if arguments.json and subject != "speed":
+        raise InputError(f"`find {subject}` prints only its overrides; leave out --json")
+    with redirect_stdout(sys.stderr):  # The user's code may print as it is imported.
+        config = load_config(arguments, flags.TRAIN)
     if not print_config_if_asked(config, arguments):
         print_result(finders[subject](config))
     return 0
