@@ -13,6 +13,7 @@ from concern.attributes import SCALAR_TYPES
 from concern.code_origin import is_user_class
 from concern.digests import digest
 from concern.errors import InputError
+from concern.masking import mask
 from concern.nested import leaves
 from concern.secrets import is_secret
 from concern.shards import is_sharded, local_shard
@@ -121,15 +122,22 @@ def find_states(
             continue
         if isinstance(value, Tensor) and memory_of(value) in model_memory:
             continue
-        if isinstance(value, str) and is_secret(str(step), value):
-            continue
-        if (content := content_of(value)) is not None:
+        if holds_secret(step, value):  # A dict's other items are still saved.
+            yield from find_states((*route, step), children_in(value), outer_ids | {id(value)}, model_memory)
+        elif (content := content_of(value)) is not None:
             if is_storable(content):
                 yield (*route, step, CONTENT), content
         elif is_storable(value) and not has_live_tensors(value, model_memory):
             yield (*route, step), value
         else:
             yield from find_states((*route, step), children_in(value), outer_ids | {id(value)}, model_memory)
+
+
+def holds_secret(name: Any, value: Any, depth: int = 4) -> bool:
+    """Return whether the value of `name` is a secret, or a dict with one in its first `depth` levels."""
+    if isinstance(value, dict):
+        return depth > 0 and any(holds_secret(key, item, depth - 1) for key, item in value.items())
+    return isinstance(value, str) and (is_secret(str(name), value) or mask(value) != value)
 
 
 def children_in(value: Any) -> dict[Any, Any]:
@@ -174,7 +182,7 @@ def put_state(holder: Any, step: Any, state: Any) -> bool:
     elif type(current) is type(state) is dict:
         current.clear()
         current.update(state)
-    elif isinstance(holder, dict) and holder and has_plain_keys(holder):
+    elif isinstance(holder, dict) and (holder or isinstance(step, str)) and has_plain_keys(holder):
         holder[step] = state
     elif isinstance(holder, dict | list) and step in children_in(holder):
         holder[list(holder)[step] if isinstance(holder, dict) else step] = state

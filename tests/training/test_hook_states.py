@@ -58,13 +58,15 @@ PARTS = """
             self.scale, self.rng = scale, np.random.default_rng(0)
 
         def before_train(self, trainer):
-            self.total = 0.0
+            self.total, self.headers = 0.0, {}
 
         def after_step(self, trainer):
             self.total += self.rng.random()
             trainer.record("total", self.total)
             trainer.record("scale", self.scale)
             self.api_token = f"renewed-{trainer.step}-4f9a1c7e"
+            self.headers = {"X": f"Bearer {self.api_token}", "count": self.headers.get("count", 0) + 1}
+            trainer.record("count", self.headers["count"])
 """
 
 
