@@ -25,6 +25,13 @@ class Batch(NamedTuple):
     may_end_epoch: bool = False  # whether `after` only assumes that the epoch goes on; see `Feed.read_ahead`
     dropped: Sequence[int] = ()  # the offsets, in this rank's part, of the samples that collating left out
 
+    def without(self, dropped: Sequence[int]) -> "Batch":
+        """Return the batch of a content that lacks the samples at the offsets `dropped`."""
+        if not dropped:
+            return self
+        kept_samples = [index for offset, index in enumerate(self.samples) if offset not in dropped]
+        return self._replace(samples=kept_samples, dropped=dropped)
+
 
 def with_known_end(batch: Batch, is_last: bool) -> Batch:
     """Return the batch with its final `after`, now that it is known whether it is the last of its epoch."""
@@ -47,11 +54,9 @@ def batch_at(
     offsets = share.of(len(samples))
     after = Position(epoch + 1) if is_last else Position(epoch, sample + len(samples))
     batch = Batch(content, samples[offsets.start : offsets.stop], len(samples), epoch, after)
-    if type(content) is not Thinned:
-        return batch
-    dropped = set(content.dropped)
-    kept_samples = [index for offset, index in enumerate(batch.samples) if offset not in dropped]
-    return batch._replace(content=content.content, samples=kept_samples, dropped=content.dropped)
+    if type(content) is Thinned:
+        return batch._replace(content=content.content).without(content.dropped)
+    return batch
 
 
 class Resumed(NamedTuple):

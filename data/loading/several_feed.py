@@ -290,9 +290,9 @@ class SeveralFeed(Feed):
         """Combine the loaders' batches into one Batch. `after` is the position of the next batch.
 
         The result takes its sample counts, which weight each rank's loss, from the smallest batch. So a rank
-        that got no sample of the smallest batch contributes no gradient.
+        that has no sample of one of the batches contributes no gradient.
         """
-        smallest = min(batches.values(), key=lambda batch: batch.total)
+        smallest = min(batches.values(), key=lambda batch: (bool(batch.samples), batch.total))
         content = self.loaders.join({name: batch.content for name, batch in batches.items()})
         return Batch(content, smallest.samples, smallest.total, epoch, after)
 

@@ -1,5 +1,6 @@
 """Noticing the samples that a collate function leaves out of a batch, because they are or hold None."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Thinned(NamedTuple):
 
 def may_drop_samples(collate: Any) -> bool:
     """Return whether a collate function may leave samples out. Those of labrig and torch never do."""
+    collate = inspect.unwrap(collate)
     code = getattr(collate, "__code__", None) or getattr(type(collate).__call__, "__code__", None)
     is_labrigs = code is not None and is_labrig_file(code.co_filename)
     return not (is_labrigs or str(getattr(collate, "__module__", "")).startswith(("torch.", "transformers.")))

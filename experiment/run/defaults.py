@@ -18,7 +18,7 @@ def default_settings(plan: Call) -> dict[str, Any]:
 
     Only numbers, texts, truth values, None and lists of those are included, and no secret.
     """
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for call in calls_in(plan):
         if call.ready_made is None:
             for name, parameter in signature_of(call.component).parameters.items():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 import labrig
 from labrig import cli
@@ -27,8 +27,19 @@ class Stream:
         return iter(SAMPLES)
 
 
+class Unlabelled:
+    def __iter__(self):
+        return (sample or (INPUTS[0], None) for sample in SAMPLES[:8] + SAMPLES[12:])
+
+
+class Split(Unlabelled):
+    def __iter__(self):
+        get_worker_info()
+        return super().__iter__()
+
+
 def drop_bad(samples):
-    return default_collate([sample for sample in samples if sample is not None])
+    return default_collate([sample for sample in samples if sample is not None and sample[1] is not None])
 
 
 def loss_of(model, indices):
@@ -37,12 +48,15 @@ def loss_of(model, indices):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "accumulate"), [(SAMPLES, 1), (SAMPLES, 2), (Stream(), 4)], ids=["alone", "pairs", "stream"]
+    ("dataset", "workers", "accumulate"),
+    [(SAMPLES, 0, 1), (SAMPLES, 1, 2), (Stream(), 0, 4), (Unlabelled(), 1, 4), (Split(), 1, 4)],
+    ids=["alone", "pairs", "stream", "stream in a worker", "split stream"],
 )
-def test_the_updates_and_the_scores_are_those_of_the_good_samples(project, dataset, accumulate):
+def test_the_updates_and_the_scores_are_those_of_the_good_samples(project, dataset, workers, accumulate):
     model = nn.Linear(2, 1)
     expected = copy.deepcopy(model)
     loader = {"dataset": dataset, "batch_size": 4, "collect_fn": drop_bad, "shuffle": False}
+    loader["num_workers"] = workers
     scheduler = {"optimizer": "SGD", "optimizer_args": {"lr": 0.1, "momentum": 0.9}}
     experiment = {
         "structure": {"builder": {"model": model, "loss": "MSELoss"}},

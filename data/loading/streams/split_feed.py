@@ -197,7 +197,7 @@ class SplitFeed(WorkerFeed):
         Return None if all ranks have run out. `position` is where the global batch starts, and `share` gives
         this rank.
         """
-        sizes = self.peers.all_gather(len(worker_batch.batch.samples) if worker_batch else 0)
+        sizes = self.peers.all_gather(worker_batch.batch.total if worker_batch else 0)
         if not any(sizes):
             return None
         content = worker_batch.batch.content if worker_batch else None
@@ -205,7 +205,8 @@ class SplitFeed(WorkerFeed):
             content = self.peers.all_gather(content)[share.rank if worker_batch else sizes.index(max(sizes))]
         first = position.sample + sum(sizes[: share.rank])
         after = Position(position.epoch, position.sample + sum(sizes))
-        return Batch(content, range(first, first + sizes[share.rank]), sum(sizes), position.epoch, after)
+        batch = Batch(content, range(first, first + sizes[share.rank]), sum(sizes), position.epoch, after)
+        return batch.without(worker_batch.batch.dropped) if worker_batch else batch
 
     def collate_leftovers(self, samples: list[Any], position: Position, share: Share) -> Batch:
         """Collate a batch of the samples that were left over at the ends of the workers' parts.

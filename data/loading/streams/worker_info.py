@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import update_wrapper
 from types import FrameType
 from typing import Any
 
@@ -87,4 +88,4 @@ def detect_worker_info_calls(reader: StreamReader) -> StreamReader:
         return reader.collate(samples)
 
     sys.setprofile(profile)
-    return replace(reader, collate=collate)
+    return replace(reader, collate=update_wrapper(collate, reader.collate, assigned=(), updated=()))
