@@ -154,8 +154,10 @@ def graph_sizes(monkeypatch):
     return sizes
 
 
-def test_a_repeated_block_is_compiled_once(graph_sizes):
-    file = write_experiment("llama", has_lora=True, num_hidden_layers=4)
+def test_a_repeated_block_is_compiled_once(graph_sizes, monkeypatch):
+    file = write_experiment("llama", "full", has_lora=True, num_hidden_layers=4)
+    if not ON_GPU:  # The second step is told that it is being captured, which must not compile anything anew.
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: len(graph_sizes) >= 2)
     settings = ["train.activation_checkpointing=[LlamaDecoderLayer]", "train.steps=2"]
     settings += ["validation.data_loaders.dev={dataset: Samples, batch_size: 3}"]
     compiled = train("name=compiled", "train.compile={blocks: true}", *settings, file=file)
