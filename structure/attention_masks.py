@@ -134,10 +134,18 @@ def make_mask(original: Callable[..., Any], has_causal_flag: bool, /, *args: Any
     return original(*args, **keywords)
 
 
+def call_with_plain_masks(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call a function with an ordinary tensor for each KnownMask, as code that gets compiled needs."""
+    keywords = {name: without_known_padding(value) for name, value in keywords.items()}
+    return function(*map(without_known_padding, args), **keywords)
+
+
 @cache
 def replacement_for(original: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Return `make_mask` for one kind of attention. It stays one object, since torch.compile compares it."""
-    return partial(make_mask, original, name == "sdpa")
+    """Return the mask function for a kind of attention. It stays one object, as torch.compile compares it."""
+    if name in ("sdpa", "eager"):
+        return partial(make_mask, original, name == "sdpa")
+    return partial(call_with_plain_masks, original)
 
 
 @contextmanager
@@ -145,7 +153,7 @@ def masks_without_waits() -> Iterator[None]:
     """Within the block, have transformers make the masks of `sdpa` and `eager` attention with `make_mask`."""
     from transformers import AttentionMaskInterface
 
-    originals = {name: AttentionMaskInterface()[name] for name in ("sdpa", "eager")}
+    originals = dict(AttentionMaskInterface())
     for name, original in originals.items():
         AttentionMaskInterface.register(name, replacement_for(original, name))
     try:

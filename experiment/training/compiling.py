@@ -15,7 +15,7 @@ from concern.errors import InputError, suggest
 from experiment.model.activations import restore_forward, wrapped_forward
 from experiment.model.blocks import describe_blocks, repeated_blocks
 from experiment.model.parameters import outermost_matches
-from structure.attention_masks import without_known_padding
+from structure.attention_masks import call_with_plain_masks
 
 log = logging.getLogger("labrig")
 
@@ -151,16 +151,14 @@ class BlockCompiler:
         # torch.compile cannot trace a checkpoint whose function sets a variable, as some layers do.
         return wrapped_forward(block, lambda forward: partial(self.call, (type(block), shapes), forward))
 
-    def call(self, block_kind: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a block's `forward` as compiled code, with an ordinary tensor for any KnownMask."""
-        args = tuple(map(without_known_padding, args))
-        kwargs = {name: without_known_padding(value) for name, value in kwargs.items()}
+    def call(self, block_kind: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a block's `forward` through the compiled code for this kind of call."""
         # The first block's input may need no gradient, and a batch without padding has None for its mask.
         kind = block_kind, *(getattr(value, "requires_grad", None) for value in (*args, *kwargs.values()))
         if kind not in self.callers:
             code = call_forward.__code__.replace(co_name=f"block_{len(self.callers)}")
             self.callers[kind] = self.compile(FunctionType(code, globals()))
-        return self.callers[kind](forward, *args, **kwargs)
+        return call_with_plain_masks(self.callers[kind], forward, *args, **kwargs)
 
 
 def call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,22 +1,27 @@
 """Models of transformers under `cuda_graph` and `compile`. Without a GPU, the graphs are simulated."""
 
 import json
+from importlib.metadata import version
 from itertools import product
 
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 from concern.errors import InputError
 from experiment.training import device_step, trainer
 from experiment.training.compiling import Compile, CompiledModel
-from structure.attention_masks import KnownMask, Padding
+from structure.attention_masks import KnownMask, Padding, masks_without_waits
 from tests.hub.families import DECODER, FAMILIES, LENGTH, TOKENS, Family, continued_text, decoder
 from tests.support import AUTO, add_parts, assert_same_run, log, same, train, weights, write
 from tests.training.test_graphs import GRAPH, ON_GPU, messages_of_same_run, replays  # noqa: F401
 from tests.training.waits import watching_steps
 
 pytestmark = pytest.mark.xdist_group("hub")
+needs_recent_version = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="its eager mask may send a zero to the device"
+)
 
 MODELS = FAMILIES | {
     "mistral": decoder(DECODER | {"sliding_window": 4}),
@@ -88,7 +93,7 @@ def test_a_step_reads_no_value_and_takes_one_path_with_transformers_own_bits(
     [
         ("llama", "mixed", True, {}),
         ("llama", "absent", True, {}),
-        ("llama", "mixed", False, {"attn_implementation": "eager"}),
+        pytest.param("llama", "mixed", False, {"attn_implementation": "eager"}, marks=needs_recent_version),
         ("mistral", "mixed", False, {}),
         ("gpt2", "absent", False, {}),
         ("bert", "mixed", True, {}),
@@ -113,6 +118,20 @@ def test_padding_that_a_device_process_adds_is_not_overlooked(monkeypatch):
     for module in (device_step, trainer):
         monkeypatch.setattr(module, "has_pretrained_model", lambda model: False)
     assert loss == train(*settings, file=file).history[0]["loss"]
+
+
+def test_another_kind_of_attention_gets_an_ordinary_mask():
+    """flex_attention compiles a function that holds the mask."""
+    from transformers import AttentionMaskInterface
+
+    mask, flex_mask = torch.tensor([[True, False]]), AttentionMaskInterface()["flex_attention"]
+    AttentionMaskInterface.register("flex_attention", lambda attention_mask: attention_mask)
+    try:
+        with masks_without_waits():
+            make_mask = AttentionMaskInterface()["flex_attention"]
+            assert make_mask(attention_mask=KnownMask.of(mask, Padding(True))) is mask
+    finally:
+        AttentionMaskInterface.register("flex_attention", flex_mask)
 
 
 def test_a_model_that_makes_its_mask_from_the_padding_token_is_not_given_one():

@@ -25,7 +25,7 @@ def lines_to_blame(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, i
     innermost line, and before it the innermost line of a library other than torch that this has led to.
     Either may be missing.
     """
-    lines = []
+    lines: list[tuple[str, int]] = []
     for frame, number in frames:
         filename = frame.f_code.co_filename
         if frame.f_code in OUTERMOST_CODE:
