@@ -64,6 +64,20 @@ def test_a_real_change_to_a_tokenizer_is_seen(tokenizer, change):
     assert changed_paths(snapshot)
 
 
+@pytest.mark.parametrize("tokenizer", ["fast"], indirect=True)
+def test_a_changed_stage_of_a_fast_tokenizer_is_seen(tokenizer):
+    from tokenizers import normalizers, pre_tokenizers, processors
+
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.BertNormalizer()
+    snapshot = DatasetSnapshot(SimpleNamespace(encode=tokenizer))
+    backend.normalizer.lowercase = False
+    backend.pre_tokenizer = pre_tokenizers.PreTokenizer.custom(SimpleNamespace())
+    backend.post_processor = processors.TemplateProcessing("$A b", special_tokens=[("b", 3)])
+    stages = {path.rpartition(".")[2] for path in changed_paths(snapshot)}
+    assert stages == {"normalizer", "pre_tokenizer", "post_processor"}
+
+
 def test_a_collator_that_may_use_the_models_weights_is_not_exempt():
     import transformers
 

@@ -16,6 +16,7 @@ from concern.code_origin import is_library_instance
 from data.loading.changes.parts import ITEM_COST, Part
 
 TOKEN_COST = 5 * ITEM_COST
+SETTINGS_BYTE_COST = 10
 
 
 def is_transformers_tokenizer(value: Any) -> bool:
@@ -80,15 +81,27 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
 
 
 def rust_tokenizer_parts(path: str, tokenizer: Any) -> Iterator[Part]:
-    """Yield two Parts that detect when tokens are added to a `tokenizers.Tokenizer`.
+    """Yield the Parts that detect changed stages of a `tokenizers.Tokenizer`, and added tokens.
 
-    The first is cheap enough to check before each batch: it looks up the first unused id, which a new token
-    would get. The second lists the ids of all added tokens, of which there may be thousands. `path` names the
+    One check for tokens is cheap enough for each batch: it looks up the first unused id, which a new token
+    would get. The other lists the ids of all added tokens, of which there may be thousands. `path` names the
     tokenizer in messages.
     """
+    for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+        read = partial(stage_settings, tokenizer, stage)
+        yield Part(f"{path}.{stage}", "values", tokenizer, read, len(read()) * SETTINGS_BYTE_COST)
     added_ids = list(tokenizer.get_added_tokens_decoder())
     free_id = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added_ids, default=-1) + 1)
     path = f"{path}.get_vocab()"
     yield Part(path, "items", tokenizer, lambda: [tokenizer.id_to_token(free_id)])
     cost = len(added_ids) * TOKEN_COST
     yield Part(path, "items", tokenizer, lambda: sorted(tokenizer.get_added_tokens_decoder()), cost)
+
+
+def stage_settings(tokenizer: Any, name: str) -> bytes:
+    """Return the settings of one stage of a `tokenizers.Tokenizer`, such as its normalizer, as JSON."""
+    stage = getattr(tokenizer, name)
+    try:
+        return b"" if stage is None else stage.__getstate__()
+    except Exception:  # The library has no narrower error for a stage that is written in Python.
+        return b"custom"
