@@ -120,6 +120,7 @@ def vision(
     )
 
 
+ATTENTION = r".*\.(query|value|q_proj|v_proj)"  # These names depend on the version of transformers.
 FAMILIES = {
     "gpt2": decoder(
         TOKENS | {"n_embd": 32, "n_layer": 1, "n_head": 2}, targets=["c_attn"], lora={"fan_in_fan_out": True}
@@ -160,7 +161,7 @@ FAMILIES = {
     "electra": Family(
         "MaskedLM", masked_text, TOKENS | LAYERS | {"embedding_size": 32}, None, ["query", "value"]
     ),
-    "vit": vision(LAYERS | {"image_size": 16, "patch_size": 8}, ["query", "value", "q_proj", "v_proj"]),
+    "vit": vision(LAYERS | {"image_size": 16, "patch_size": 8}, ATTENTION),
     "resnet": vision(
         {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"},
         ["convolution"],
@@ -169,7 +170,7 @@ FAMILIES = {
     "segformer": vision(
         {"num_encoder_blocks": 1, "depths": [1], "sr_ratios": [1], "hidden_sizes": [32], "patch_sizes": [3]}
         | {"strides": [2], "num_attention_heads": [2], "mlp_ratios": [2], "decoder_hidden_size": 32},
-        ["query", "value", "q_proj", "v_proj"],
+        ATTENTION,
         "SemanticSegmentation",
         segmented_image,
     ),
