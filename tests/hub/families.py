@@ -97,7 +97,7 @@ class Family:
     sample: Callable[[int], dict]
     settings: dict
     task_type: str | None
-    targets: list[str] = field(default_factory=lambda: ["q_proj", "v_proj"])
+    targets: list[str] | str = field(default_factory=lambda: ["q_proj", "v_proj"])
     preprocessor: str | None = None
     is_quantizable: bool = True
     lora: dict = field(default_factory=dict)
