@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from concern.errors import InputError
 from structure.chat.layouts import Batch
 from structure.chat.supervised import ChatModel
 from structure.keywords import without_adapters
@@ -29,11 +30,14 @@ class PreferenceModel(ChatModel):
     def __init__(self, module: Any, prefers_rows: bool, beta: float) -> None:
         super().__init__(module, prefers_rows)
         self.beta = beta
-        self.adapter_name: str | None = None if without_adapters(module) is module else module.active_adapter
-        if self.adapter_name is None:
-            self._loss = copy.deepcopy(module).requires_grad_(False)
-        else:
+        # The layers keep this very list, so a CUDA graph's guard finds them unchanged after a step.
+        self.trained_adapters: list[str] = []
+        if without_adapters(module) is not module and not trained_outside(module, module.active_adapter):
+            self.trained_adapters.append(module.active_adapter)
             add_reference_adapter(module)
+            activate_adapters(module, self.trained_adapters)
+        else:
+            self._loss = copy.deepcopy(module).requires_grad_(False)
         self.after_initial_weights()
         self.eval()
 
@@ -52,7 +56,7 @@ class PreferenceModel(ChatModel):
         for name, weight in weights.items():
             parts = name.split(".")
             if REFERENCE in parts:
-                parts[parts.index(REFERENCE)] = str(self.adapter_name)
+                parts[parts.index(REFERENCE)] = self.trained_adapters[0]
                 weight.copy_(weights[".".join(parts)])
 
     def loss_of(self, batch: Batch) -> tuple[Any, None, dict[str, Tensor]]:
@@ -87,14 +91,25 @@ class PreferenceModel(ChatModel):
     @contextmanager
     def as_reference(self) -> Iterator[Any]:
         """Yield a module that computes what the model did when the run started."""
-        if self.adapter_name is None:
+        if not self.trained_adapters:
             yield self._loss
             return
-        activate_adapter(self.module, REFERENCE)
+        if name := trained_outside(self.module, self.trained_adapters[0]):
+            raise InputError(
+                f"`{name}` was unfrozen, but the reference shares it and would change too; list its layer "
+                "under the adapter's `modules_to_save` instead"
+            )
+        activate_adapters(self.module, [REFERENCE])
         try:
             yield self.module
         finally:
-            activate_adapter(self.module, self.adapter_name)
+            activate_adapters(self.module, self.trained_adapters)
+
+
+def trained_outside(module: nn.Module, adapter_name: str) -> str | None:
+    """Return the name of a trained parameter that is no part of the adapter, such as a bias of the base."""
+    trained_names = (name for name, parameter in module.named_parameters() if parameter.requires_grad)
+    return next((name for name in trained_names if adapter_name not in name.split(".")), None)
 
 
 def add_reference_adapter(module: Any) -> None:
@@ -109,14 +124,14 @@ def add_reference_adapter(module: Any) -> None:
 
 
 @torch.compiler.disable
-def activate_adapter(module: nn.Module, name: str) -> None:
-    """Make a PeftModel's layers use this adapter, without freezing or unfreezing any parameter.
+def activate_adapters(module: nn.Module, names: list[str]) -> None:
+    """Make a PeftModel's layers use these adapters, without freezing or unfreezing any parameter.
 
     The PeftModel's own method would also free a sharded model's gathered weights, in the middle of a pass.
     """
     from peft.functional import set_adapter
 
     flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
-    set_adapter(module, name)
+    set_adapter(module, names)
     for parameter, requires_grad in flags:
         parameter.requires_grad = requires_grad
