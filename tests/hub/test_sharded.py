@@ -3,7 +3,7 @@
 import pytest
 
 from tests.distributed.support import job, needs_sharding, run, together
-from tests.support import add_parts, assert_same_run, log, rows, train
+from tests.support import add_parts, log, rows, train
 
 pytestmark = [pytest.mark.xdist_group("hub"), needs_sharding]
 
@@ -44,4 +44,4 @@ def test_a_process_generates_while_another_has_no_batch_left(project):
     together(2, *(job(name, *settings, "train.sharding=full", *more) for name, more in JOBS.items()))
     assert rows(run("sharded"), "dev") == rows(train(*settings).folder, "dev")
     assert "compiling the model's blocks (2 × GPT2Block)" in log(run("compiled"))
-    assert_same_run(run("compiled"), run("sharded"))
+    assert rows(run("compiled")) == rows(run("sharded"))
