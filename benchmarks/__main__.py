@@ -30,6 +30,7 @@ ON_REQUEST = [
     "kills",
     "combinations",
     "finetune",
+    "chat_data",
     "sharding",
     "search",
     "gpu",

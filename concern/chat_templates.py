@@ -58,7 +58,8 @@ class TurnEnding:
         """Return a rendered conversation up to the token that ends its last turn, the assistant's."""
         if self.is_written:
             return text.removesuffix(self.trailer).rstrip()
-        return text.rstrip() + (self.after_call if is_call else self.token)
+        token = self.after_call if is_call else self.token
+        return text.rstrip().removesuffix(token) + token
 
 
 def turn_ending(tokenizer: Any) -> TurnEnding:

@@ -51,6 +51,7 @@ class Conversations:
         encoding: The file's encoding.
     """
 
+    tokenizer: Any
     has_pairs = False
     collate = staticmethod(collate_sequences)
 
@@ -69,7 +70,7 @@ class Conversations:
     ) -> None:
         """Prepare and pack the rows. Raise an InputError if any is bad, or if none has anything to learn."""
         self.source, self.split, self.encoding = source, split, encoding
-        self.tokenizer: Any = tokenizer
+        self.tokenizer = tokenizer
         self.template_args = dict(template_args or {})
         self.uses_template = template and bool(self.tokenizer.chat_template)
         self.max_length = max_length or min(DEFAULT_MAX_LENGTH, self.tokenizer.model_max_length)

@@ -106,7 +106,7 @@ class DatasetRows(Rows):
 
     def __init__(self, dataset: Any, name: str) -> None:
         refuse_several_splits(dataset)
-        self.dataset = dataset
+        self.dataset = list(dataset) if isinstance(dataset, Iterator) else dataset
         self.name = name
         self.count = length_if_known(dataset)
 

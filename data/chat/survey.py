@@ -33,7 +33,7 @@ def describe_fates(corpus: Corpus, name: str, max_length: int) -> Iterator[tuple
         Fate.NO_TOOLS: "learnt without the `tools`, which the chat template does not write",
         Fate.NO_REASONING: "learnt without the reasoning, which the chat template does not write",
         Fate.TOO_LONG: f"left out, with nothing to learn within {limit}",
-        Fate.NO_ANSWER: "left out, with no answer to learn",
+        Fate.NO_ANSWER: "left out, with no answer to learn or a blank prompt",
         Fate.ALIKE: "left out, with the same answer as chosen and as rejected",
     }
     for fate, outcome in outcomes.items():

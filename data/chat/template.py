@@ -66,13 +66,15 @@ class ChatTemplate:
         self.learns_empty = learns_empty
 
     def passages(self, example: Example) -> list[Passage]:
-        """Return the passages from which an example is learnt. There is none if it has no answer."""
+        """Return the passages from which an example is learnt. It has none if prompt or answer is blank."""
         if isinstance(example, PlainText):
             return list(self.plain_passages(example))
         if not self.tokenizer.chat_template:
             raise InputError(
                 "the tokenizer has no chat template; give it one with its argument `chat_template`"
             )
+        if example.first_learnt == 1 and not example.messages[0]["content"].strip():
+            return []  # A blank cell of a table would teach the model to answer without being asked.
         self.refuse_written_prompt(example)
         messages = [self.adapt(message) for message in example.messages]
         passages: list[Passage] = []

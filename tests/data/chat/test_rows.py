@@ -76,6 +76,7 @@ SOURCES = {
     "hub layout": lambda: as_parquet(CHATS, "set/train.parquet").partition("/")[0],
     "saved dataset": lambda: as_saved_dataset(CHATS),
     "dataset": lambda: datasets.Dataset.from_list(ROWS),
+    "generator": lambda: iter(ROWS),
     "stream": lambda: datasets.Dataset.from_list(ROWS).to_iterable_dataset(),
 }
 
@@ -169,18 +170,19 @@ def test_rows_that_are_cut_or_have_nothing_to_learn_are_counted_also_from_the_ca
         {"prompt": "A long question", "completion": "A"},
         {"messages": [user("Q")]},
         {"prompt": "Q", "completion": " "},
+        {"prompt": "", "completion": "A"},
     ]
     for _ in range(2):
         caplog.clear()
         # An answer that is cut gets no end token, which would teach the model to stop in mid-sentence.
         assert learnt_parts(read(save(rows), max_length=12)) == [[" Abcdef</s>"], [" Abcdefg"], [" A</s>"]]
         assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
-            "2 of 6 rows are cut to `max_length`, 12 tokens; the first is train.jsonl:2",
-            "1 of 6 rows is left out, with nothing to learn within `max_length`, 12 tokens; "
+            "2 of 7 rows are cut to `max_length`, 12 tokens; the first is train.jsonl:2",
+            "1 of 7 rows is left out, with nothing to learn within `max_length`, 12 tokens; "
             "the first is train.jsonl:4",
-            "2 of 6 rows are left out, with no answer to learn; the first is train.jsonl:5",
+            "3 of 7 rows are left out, with no answer to learn or a blank prompt; the first is train.jsonl:5",
         ]
-    with pytest.raises(InputError, match=r"has nothing to learn: 4 of 6 rows are left out.*`max_length`"):
+    with pytest.raises(InputError, match=r"has nothing to learn: 4 of 7 rows are left out.*`max_length`"):
         read(save(rows), max_length=4)
 
 
