@@ -222,7 +222,7 @@ class Construction:
         That is the innermost built component with a method in the traceback. Nothing is added if there is
         none, or if the error already has such a note.
         """
-        calls = {id(instance): call for call, instance in self.built.items()}
+        calls = {id(instance): call for call, instance in self.built.items() if instance is not None}
         innermost_call = None
         for frame, _ in walk_tb(error.__traceback__):
             innermost_call = calls.get(id(frame.f_locals.get("self")), innermost_call)

@@ -13,20 +13,25 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from concern.code_origin import is_library_instance
+from concern.errors import InputError
+from experiment.model.blocks import choose_blocks
 from experiment.model.modes import keeps_statistics
-from experiment.model.parameters import outermost_matches
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
 
 
 @contextmanager
-def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
+def activation_checkpointing(model: nn.Module, patterns: bool | Sequence[str]) -> Iterator[None]:
     """Within the `with` block, apply activation checkpointing to the modules that match the patterns.
 
-    The modules are not wrapped in others, so their parameters keep their names.
+    True stands for the model's repeated blocks. The modules are not wrapped in others, so their parameters
+    keep their names.
     """
+    modules = choose_blocks(model, patterns, "activation_checkpointing")
+    if patterns is True and not modules:
+        raise InputError("`activation_checkpointing`: the model has no repeated blocks; list modules by name")
     with ExitStack() as stack:
-        for module in outermost_matches(model, patterns, "activation_checkpointing"):
+        for module in modules:
             stack.callback(restore_forward, module, vars(module).get("forward"))
             module.forward = partial(call_checkpointed, module, module.forward)
         yield

@@ -1,13 +1,20 @@
 """Finding a model's repeated blocks, such as a transformer's layers, to shard or compile one at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from experiment.model.parameters import callable_members, class_name
+from experiment.model.parameters import callable_members, class_name, outermost_matches
 
 MIN_LAYER_PARAMETERS = 1 << 18  # A single layer with fewer parameters is not worth being a block.
+
+
+def choose_blocks(model: nn.Module, setting: bool | Sequence[str], key: str = "") -> list[nn.Module]:
+    """Return the modules that a setting names, or for True the repeated blocks. `key` is for messages."""
+    if isinstance(setting, bool):
+        return list(dict.fromkeys(repeated_blocks(model))) if setting else []
+    return outermost_matches(model, setting, key)
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -5,6 +5,7 @@ weights. They are stored with the new run, which so does not depend on the paren
 """
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.nested import leaves
 from experiment.provenance.local_files import LocalFiles, tokenizer_calls
-from experiment.run.folder import is_run, may_be_checkpoint, run_of
+from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 
 NAME = "pretrained_model_name_or_path"
 
@@ -32,10 +33,21 @@ def loading_calls(plan: Any) -> list[Call]:
 
 def named_run(call: Call) -> Path | None:
     """Return the run that a loading call names by its folder or by one of its checkpoints, or None."""
-    if not os.path.exists(call.arguments[NAME]):  # noqa: PTH110 - pathlib refuses a very long name.
+    name = str(call.arguments[NAME])
+    if not os.path.exists(name):  # noqa: PTH110 - pathlib refuses a very long name.
+        if re.search(r"/.*/version_\d+/?$", name):  # No name on the hub has two slashes.
+            raise InputError(f"there is no run {name}")
         return None
-    path = Path(call.arguments[NAME]).absolute()
-    return path if is_run(path) else run_of(path) if may_be_checkpoint(path) else None
+    path = Path(name).absolute()
+    if may_be_checkpoint(path):
+        run = run_of(path)
+        return run if run and path.parent == model_folder(run) else None
+    if any(path.glob("*config.json")):  # transformers or peft has saved something here.
+        return None
+    if runs := sorted(filter(is_run, path.glob("version_*"))):
+        example = display_path(runs[-1])
+        raise InputError(f"{display_path(path)} is a folder of runs; name one, such as {example}")
+    return path if is_run(path) else None
 
 
 class Inheritance:

@@ -13,8 +13,7 @@ from torch import nn
 from concern.config.markers import Objection
 from concern.errors import InputError, suggest
 from experiment.model.activations import restore_forward, wrapped_forward
-from experiment.model.blocks import describe_blocks, repeated_blocks
-from experiment.model.parameters import outermost_matches
+from experiment.model.blocks import choose_blocks, describe_blocks
 from structure.attention_masks import call_with_plain_masks
 
 log = logging.getLogger("labrig")
@@ -96,7 +95,7 @@ class CompiledModel:
         if settings is False:
             return
         settings = Compile() if settings is True else settings
-        if blocks := choose_blocks(model, settings.blocks):
+        if blocks := choose_blocks(model, settings.blocks, "compile.blocks"):
             compiler = BlockCompiler(settings, device)
             self.block_forwards = {block: compiler.forward_of(block) for block in blocks}
             self.notice = (
@@ -124,13 +123,6 @@ class CompiledModel:
     def __exit__(self, *error: Any) -> None:
         for block, instance_forward in zip(self.block_forwards, self.instance_forwards, strict=True):
             restore_forward(block, instance_forward)
-
-
-def choose_blocks(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
-    """Return the modules to compile one at a time, for a value of `train.compile.blocks`."""
-    if isinstance(setting, bool):
-        return list(dict.fromkeys(repeated_blocks(model))) if setting else []
-    return outermost_matches(model, setting, "compile.blocks")
 
 
 class BlockCompiler:

@@ -47,7 +47,8 @@ class TrainSettings:
         frozen: Modules or parameters that are not trained, by name or with `*`.
         unfreeze: Maps names of frozen parts to the number of steps or epochs after which they start to train.
         modes: Maps names or classes of modules to their mode during training. `eval` turns dropout off.
-        activation_checkpointing: Modules that compute their activations again in the backward pass.
+        activation_checkpointing: Modules that compute their activations again in the backward pass. True
+            stands for the model's repeated blocks.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         sharding: With several processes, shard the model with FSDP: `full`, `hybrid` or a mapping of options.
         compile: Train through torch.compile; true, or its arguments.
@@ -74,7 +75,7 @@ class TrainSettings:
         default_factory=dict
     )
     modes: dict[str, Literal["train", "eval"]] = field(default_factory=dict)
-    activation_checkpointing: Sequence[str] = ()
+    activation_checkpointing: bool | Sequence[str] = ()
     sync_batch_norm: bool = False
     sharding: Strategy | Sharding | None = None
     compile: bool | Compile = False

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from data.loading.worker_processes import PREFETCHED_BATCHES, usable_cores
-from experiment.training.compiling import MANY_BLOCKS, choose_blocks
+from experiment.model.blocks import choose_blocks
+from experiment.training.compiling import MANY_BLOCKS
 from experiment.training.loop import TrainingLoop
 from experiment.tuning.dry_run import fetch_batches, take_step
 from experiment.workflows.train_setup import Setup

@@ -13,6 +13,7 @@ from experiment.model.balancing import require_balancing_choice
 from experiment.model.dry_passes import DryPasses
 from experiment.model.end_token import missing_end_tokens, require_end_token
 from experiment.model.flattening import flattening_collators, require_separate_texts
+from experiment.model.forward import autocast
 from experiment.model.idle_parts import TrainingPlan, require_learning_parts
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
 from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
@@ -33,6 +34,8 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     """Return a list with the hook that checks the model before the first step, or `[]` if none is needed."""
     scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
     dry_checks: list[Callable[[DryPasses], None]] = []
+    if hasattr(type(setup.model), "before_first_step"):  # It comes first, since a dry run would undo it.
+        dry_checks.append(partial(let_model_prepare, bool(setup.settings.compile)))
     if not setup.progress.step:
         loaders = [*setup.settings.data_loader.by_name().values()]
         for end_token in missing_end_tokens(loaders, setup.model):
@@ -63,6 +66,13 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     if not (checks or dry_checks):
         return []
     return [LabelCheck(checks, dry_checks, updater, setup.parallelism, setup.experiment.precision)]
+
+
+def let_model_prepare(is_compiled: bool, passes: DryPasses) -> None:
+    """Give the first batch to a model that observes its own parts, to decide how it will run them."""
+    model: Any = passes.model
+    with autocast(passes.device, passes.precision):
+        model.before_first_step(passes.rows.batch, is_compiled)
 
 
 def list_learning_checks(setup: Setup) -> list[Callable[[DryPasses], None]]:

@@ -61,10 +61,9 @@ class PreferenceModel(ChatModel):
 
     def loss_of(self, batch: Batch) -> tuple[Any, None, dict[str, Tensor]]:
         """Return `(loss, None, metrics)`. The metrics are the rewards, their margin and the accuracy."""
-        assert self.scorer
         with torch.no_grad(), self.as_reference() as reference:
-            reference_scores, _ = self.scorer(reference, batch)
-        gains = self.scorer(self.module, batch)[0] - reference_scores
+            reference_scores, _ = self.score(reference, batch)
+        gains = self.score(self.module, batch)[0] - reference_scores
         is_pair = batch["pairs"]
         # On a GPU, `index_add` would not sum in a fixed order.
         answers = torch.arange(2 * len(is_pair), device=gains.device)

@@ -1,6 +1,7 @@
 """Supervised fine-tuning, in which a model learns to predict the assistant's tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ class ChatModel(Joined):
     def __init__(self, module: nn.Module, prefers_rows: bool) -> None:
         super().__init__(module, None, DeclaredLabelUse())
         self.prefers_rows = prefers_rows
+        self.is_compiled = False
         self.scorer: TokenScorer | None = None
 
     @property
@@ -42,8 +44,7 @@ class ChatModel(Joined):
 
     def loss_of(self, batch: Batch) -> tuple[Any, None, dict[str, Tensor]]:
         """Return `(loss, None, metrics)` for a batch. A model with routers may add their balancing loss."""
-        assert self.scorer
-        scores, router_loss = self.scorer(self.module, batch)
+        scores, router_loss = self.score(self.module, batch)
         loss = -scores.sum() / (batch["targets"] != NO_TARGET).sum().clamp(min=1)
         if router_loss is None or not self.training:
             return loss, None, {}
@@ -54,16 +55,27 @@ class ChatModel(Joined):
         }
         return terms, None, {}
 
+    def score(self, module: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Return the log-probability that `module` gives each target, and any routers' balancing loss."""
+        assert self.scorer
+        # A compiled step needs whole rows, since those have the same shape in every batch.
+        scorer = (
+            replace(self.scorer, prefers_rows=True) if self.is_compiled and self.training else self.scorer
+        )
+        return scorer(module, batch)
+
     def loss_count(self, batch: Batch) -> Any:
         """Return the number of tokens that the batch's loss is a mean over."""
         self.require_keys(batch)
         return (batch["targets"] != NO_TARGET).sum()
 
-    def prepare_count(self, batch: Batch) -> None:
-        """Observe how the model can be run on packed batches, on the first call.
+    def before_first_step(self, batch: Batch, is_compiled: bool) -> None:
+        """Prepare for training. A sharded, compiled or captured step could not make the dry run itself."""
+        self.is_compiled = is_compiled
+        self.prepare_count(batch)
 
-        The loop calls this ahead of the first step where a dry run inside a step is not possible.
-        """
+    def prepare_count(self, batch: Batch) -> None:
+        """Observe how the model can be run on packed batches, on the first call."""
         self.require_keys(batch)
         if self.scorer is None:
             self.scorer = observe_scorer(self.module, self.prefers_rows, batch["input_ids"].device)

@@ -225,7 +225,7 @@ def assert_like_alone(name, case):
 @pytest.mark.parametrize("case", ["sft_adapted", "dpo_adapted"])
 def test_accumulation_checkpointing_and_masked_rows_give_the_same_run(case):
     overrides = ["train.accumulate=4", "train.data_loader.batch_size=1", "structure.builder.attention=rows"]
-    train_steady(case, f"{case}_parts", *overrides, "train.activation_checkpointing=[LlamaDecoderLayer]")
+    train_steady(case, f"{case}_parts", *overrides, "train.activation_checkpointing=true")
     assert_like_alone(f"{case}_parts", case)
 
 
@@ -280,6 +280,21 @@ def test_the_other_recipes_data_is_refused_with_the_right_datasets_name():
 def test_a_weight_that_the_reference_shares_cannot_be_unfrozen():
     with pytest.raises(InputError, match="the reference shares it"):
         train("dpo", "refused", "train.unfreeze={'*.lm_head.weight': 1}")
+
+
+@pytest.mark.usefixtures("alone")
+def test_compiled_blocks_give_the_same_run():
+    train_steady("sft_adapted", "compiled", "train.compile={blocks: true, backend: eager}")
+    assert_like_alone("compiled", "sft_adapted")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("workspace/sft", "such as workspace/sft/version_0"), ("a/b/version_3", "is no run")],
+)
+def test_a_path_that_is_nearly_a_run_is_refused(model, message):
+    with pytest.raises(InputError, match=message):
+        labrig.load("dpo", inputs("dpo", model))
 
 
 def test_a_parent_without_a_pretrained_model_is_refused():
