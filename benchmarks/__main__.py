@@ -31,6 +31,7 @@ ON_REQUEST = [
     "combinations",
     "finetune",
     "chat_data",
+    "chat_tuning",
     "sharding",
     "search",
     "gpu",

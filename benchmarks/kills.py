@@ -1,6 +1,6 @@
 """Kill a run again and again, at random moments, and compare its end with a straight run's.
 
-python -m benchmarks.kills [KILLS [stream | sharded | quickstart | finetune | finetune_images]]
+python -m benchmarks.kills [KILLS [stream | sharded | quickstart | finetune | finetune_images | sft | dpo]]
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any
 
 import labrig
 from benchmarks.harness import LABRIG, SHARED, scratch_project, seconds
+from tests.chat import tiny
 from tests.forked import start_script
 from tests.support import HARD, same, variant, write
 
@@ -95,10 +96,23 @@ def kill_once(words: list[str], run: Path, step: int, longest_wait: float, rng: 
     return any(run.glob("model/.*.partial"))
 
 
+def chat_words(recipe: str) -> list[str]:
+    """Return a chat recipe with overrides for a tiny model. For `dpo`, first train its parent run."""
+    tiny.write_model(attention_dropout=0.1)
+    tiny.write_data()
+    words = ["sft", *tiny.inputs("sft"), "lora.lora_dropout=0.1"]
+    if recipe == "sft":
+        return words
+    seconds(LABRIG, "train", *words)
+    return ["dpo", *tiny.inputs("dpo", "workspace/sft/version_0")]
+
+
 def experiment_words(subject: str, kills: int) -> list[str]:
     """Return the file and overrides for the experiment that `subject` names, long enough for the kills."""
     if subject in RECIPES:
         return [subject, *RECIPES[subject]]
+    if subject in ("sft", "dpo"):
+        return [*chat_words(subject), f"train.steps={10 * kills}"]
     if subject == "stream":
         write("stream.py", STREAM_CODE)
         return [str(variant(HARD)), *STREAM, f"train.steps={30 * kills}"]
@@ -106,7 +120,7 @@ def experiment_words(subject: str, kills: int) -> list[str]:
         return [*SHARDED, f"train.steps={20 * kills}"]
     if subject:
         raise SystemExit(
-            f"there is no `{subject}` to kill; choose from stream, sharded, {', '.join(RECIPES)}"
+            f"there is no `{subject}` to kill; choose from stream, sharded, sft, dpo, {', '.join(RECIPES)}"
         )
     return [str(variant(HARD)), f"train.epochs={4 * kills}"]
 
