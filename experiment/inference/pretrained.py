@@ -117,6 +117,7 @@ def write_pretrained(
             adapters.name_base(folder, origin.name, origin.revision)  # transformers can hold adapters too.
             summary = check.run(folder, process)
         elif hasattr(base, "from_pretrained"):
+            add_end_tokens(base, generation.get("eos_token_id", []))
             base_name = save_with_base(model, preprocessors, origin, folder)
             summary = check.run(folder, process)
             if base_name:
@@ -273,6 +274,16 @@ def generation_settings(trained: LoadedModel) -> dict[str, Any]:
     if not hasattr(representer, "generation_settings"):
         return {}
     return trained.representer.generation_settings(trained.module)
+
+
+def add_end_tokens(base: Any, end_tokens: list[int]) -> None:
+    """Put the run's end tokens into the generation config of an adapter's base, if that lacks one.
+
+    transformers reads that config from the base's folder alone, so the base must then be exported too.
+    """
+    known = base.generation_config.eos_token_id if end_tokens else []
+    if not set(end_tokens) <= set(known if isinstance(known, list) else [known]):
+        base.generation_config.eos_token_id = end_tokens
 
 
 def update_generation_files(folder: Path, settings: Mapping[str, Any]) -> None:

@@ -110,14 +110,18 @@ def predict_data(request: Request) -> int:
     config, name = source.config, arguments.data
     task = choose_data_task(source)
     refuse_other_options(task, "predict", arguments)
+    file = absolute_path(arguments.output or "predictions.jsonl")
     if task and is_data_file(config, name):
         name = str(absolute_path(name))
+        if file.exists() and file.samefile(name):
+            raise InputError(
+                f"the answers would replace the rows in {arguments.data}; choose another --output"
+            )
     else:
         choose_loader(config, name)  # This reports a wrong name before anything is built.
     _ = source.export  # This reports missing or unusable weights once, before any subprocess starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
-    file = absolute_path(arguments.output or "predictions.jsonl")
     open_data = partial(task.open_data, name=name, flags=arguments) if task else None
     predict_loader(
         source, name, file, arguments.device, arguments.batch_size, arguments.num_workers, open_data

@@ -208,16 +208,18 @@ class TextGenerator:
             inputs = inputs | pad_prompts([question.tokens for question in questions], on_left=is_decoder)
         if end_tokens and (is_decoder or module.generation_config.pad_token_id is None):
             settings["pad_token_id"] = end_tokens[0]
-        rows = module.generate(
-            **to_device(inputs, module.device),
-            **settings,
-            max_new_tokens=length,
-            max_length=None,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
-            use_cache=True,
-            synced_gpus=False,  # In a sharded validation, each process has other prompts, or none.
-        ).tolist()
+        # Compiling again for each length would be slow, and could give the training other kernels.
+        with torch.compiler.set_stance("force_eager"):
+            rows = module.generate(
+                **to_device(inputs, module.device),
+                **settings,
+                max_new_tokens=length,
+                max_length=None,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
+                use_cache=True,
+                synced_gpus=False,  # In a sharded validation, each process has other prompts, or none.
+            ).tolist()
         for question, answer, row in zip(questions, answers, rows, strict=True):
             if is_decoder:
                 row = row[inputs["input_ids"].shape[1] :]

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -47,10 +48,10 @@ def printed(capsys, *words):
     return [line.strip() for line in capsys.readouterr().out.splitlines()]
 
 
-def pipeline_answers(folder):
+def pipeline_answers(folder, **settings):
     import transformers
 
-    chat = transformers.pipeline("text-generation", folder)
+    chat = transformers.pipeline("text-generation", folder, **settings)
     return [chat(turns(prompt))[0]["generated_text"][-1]["content"].strip() for prompt in ANSWERS]
 
 
@@ -139,6 +140,8 @@ def test_each_row_of_a_file_gets_its_line_and_a_bad_row_is_named():
     with pytest.raises(labrig.InputError, match=r"rows.jsonl:6: the row has `question`"):
         labrig_("predict", run, "--data", "rows.jsonl")
     assert len(records()) == len(rows)
+    with pytest.raises(labrig.InputError, match=r"would replace the rows in rows.jsonl"):
+        labrig_("predict", run, "--data", "rows.jsonl", "-o", "./rows.jsonl")
     chat = labrig.Chat(run)
     assert chat.answer("w1", system="w2").prompt == "<unk> w2 <end> <user> w1 <end> <assistant>"
     with pytest.raises(labrig.InputError, match="the last message is the assistant's"):
@@ -150,3 +153,13 @@ def test_a_run_without_the_template_is_asked_without_it():
     rows = [{"prompt": f"{prompt} w0", "completion": f" {answer}"} for prompt, answer in ANSWERS.items()]
     answer = labrig.Chat(train("sft", rows, *LEARNING, "chats.template=false").folder).answer("w1 w0")
     assert (answer.prompt, answer.text) == ("w1 w0", " w11 w12")
+
+
+@pytest.mark.parametrize("base_end_token", [1, 0])
+def test_the_adapter_of_dpo_is_exported_alone_and_ends_its_turns(base_end_token):
+    sft = taught(eos_token_id=base_end_token)
+    dpo = train("dpo", [{"prompt": "w1", "chosen": "w11 w12", "rejected": "w30"}], model=sft.folder)
+    labrig_("export", dpo.folder)
+    assert pipeline_answers("exported", do_sample=False) == list(ANSWERS.values())
+    subfolders = [path.name[:5] for path in Path("exported").iterdir() if path.is_dir()]
+    assert subfolders == ([] if base_end_token == 1 else ["base-"])

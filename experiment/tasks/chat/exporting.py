@@ -8,6 +8,7 @@ from experiment.inference.data_task import FolderParts
 from experiment.inference.trained import LoadedModel
 from experiment.tasks.chat.prompts import Prompter
 from experiment.tasks.language.answering import generator_of
+from structure.chat.preferences import REFERENCE, PreferenceModel
 from structure.language.text_generator import pad_prompts
 
 # The folder is checked on these, so an export needs none of the run's data.
@@ -19,14 +20,20 @@ EXAMPLE_PROMPTS = (
 
 
 def chat_parts(trained: LoadedModel) -> FolderParts:
-    """Return the run's tokenizer, some prompts to check the folder on, and the run's way to generate."""
+    """Return the run's tokenizer, some prompts to check the folder on, and the run's way to generate.
+
+    DPO's frozen reference is removed from the model, since only training needs it.
+    """
+    module: Any = trained.module
+    if isinstance(trained.model, PreferenceModel) and trained.model.adapter_name:
+        module.delete_adapter(REFERENCE)
     generator = generator_of(trained)
     prompter = Prompter.of_run(trained, generator.tokenizer)
     examples = [pad_prompts([prompter.ask({"prompt": text})[0]], on_left=True) for text in EXAMPLE_PROMPTS]
     tokenizer = copy.copy(prompter.tokenizer)
     if tokenizer.chat_template:
         tokenizer.chat_template = with_defaults(tokenizer.chat_template, prompter.template_args)
-    return FolderParts([tokenizer], examples, generator.generation_settings(trained.module))
+    return FolderParts([tokenizer], examples, generator.generation_settings(module))
 
 
 def with_defaults(template: Any, variables: Mapping[str, Any]) -> Any:
