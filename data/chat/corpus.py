@@ -71,9 +71,8 @@ class Corpus(NamedTuple):
         return Tokens(self.ids[start:end], self.is_learnt[start:end])
 
     def select(self, span: tuple[float, float]) -> "Corpus":
-        """Return the corpus of the rows whose hash, as a fraction of its range, is in `span`."""
-        places = (self.keys >> np.uint64(32)) / 2**32
-        has_row = (span[0] <= places) & (places < span[1])
+        """Return the corpus of the rows that are in `span`."""
+        has_row = are_in_span(self.keys, span)
         if has_row.all():
             return self
         sequence_counts, lengths = np.diff(self.sequence_starts), np.diff(self.token_starts)
@@ -87,6 +86,12 @@ class Corpus(NamedTuple):
             sequence_starts=starts_of(sequence_counts[has_row]),
             keys=self.keys[has_row],
         )
+
+
+def are_in_span(keys: np.ndarray, span: tuple[float, float]) -> np.ndarray:
+    """Return whether each row's hash, as a fraction of its range, is in `span`."""
+    places = (keys >> np.uint64(32)) / 2**32
+    return (span[0] <= places) & (places < span[1])
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from concern.errors import InputError, raise_together
-from data.chat.corpus import Corpus, Fate, Tokens
+from data.chat.corpus import Corpus, Fate, Tokens, are_in_span
 from data.chat.examples import Example, PlainText, parse_conversation, parse_preference
 from data.chat.reading import PlacedRow, Rows
 from data.chat.template import ChatTemplate, Passage
@@ -118,6 +118,11 @@ class Preparer:
         if self.has_pairs:
             return parse_preference(fields, self.uses_template)
         return (parse_conversation(fields, self.uses_template),)
+
+    def is_in_span(self, fields: Any, span: tuple[float, float]) -> bool:
+        """Return whether a dataset with this `span` takes a row."""
+        key = WrittenRow("", self.parse(fields), []).key()
+        return bool(are_in_span(np.frombuffer(key, np.uint64), span)[0])
 
     def fit(self, row: WrittenRow, sides: list[list[Tokens]]) -> tuple[Fate, list[list[Tokens]]]:
         """Return a row's fate, and the sequences that each of its sides has within `max_length`."""

@@ -118,7 +118,10 @@ def predict_data(request: Request) -> int:
                 f"the answers would replace the rows in {arguments.data}; choose another --output"
             )
     else:
-        choose_loader(config, name)  # This reports a wrong name before anything is built.
+        try:
+            choose_loader(config, name)  # This reports a wrong name before anything is built.
+        except InputError as error:
+            raise InputError(f"{error}\nThere is no such file either.") if task else error from None
     _ = source.export  # This reports missing or unusable weights once, before any subprocess starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status

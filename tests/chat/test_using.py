@@ -142,6 +142,8 @@ def test_each_row_of_a_file_gets_its_line_and_a_bad_row_is_named():
     assert len(records()) == len(rows)
     with pytest.raises(labrig.InputError, match=r"would replace the rows in rows.jsonl"):
         labrig_("predict", run, "--data", "rows.jsonl", "-o", "./rows.jsonl")
+    with pytest.raises(labrig.InputError, match="which is no character"):
+        labrig_("predict", run, "--prompt", "\udcff")
     chat = labrig.Chat(run)
     assert chat.answer("w1", system="w2").prompt == "<unk> w2 <end> <user> w1 <end> <assistant>"
     with pytest.raises(labrig.InputError, match="the last message is the assistant's"):
@@ -163,3 +165,17 @@ def test_the_adapter_of_dpo_is_exported_alone_and_ends_its_turns(base_end_token)
     assert pipeline_answers("exported", do_sample=False) == list(ANSWERS.values())
     subfolders = [path.name[:5] for path in Path("exported").iterdir() if path.is_dir()]
     assert subfolders == ([] if base_end_token == 1 else ["base-"])
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+def test_only_the_rows_in_a_loaders_span_are_answered(recipe):
+    tiny.write_model()
+    rows = [{"prompt": "w1", "completion": word} for word in tiny.WORDS[:12]]
+    if recipe == "dpo":
+        rows = [{"prompt": "w1", "chosen": row["completion"], "rejected": "w30"} for row in rows]
+    spans = "chats.span=[0, 0.6]", "validation.data_loaders.dev.dataset.span=[0.6, 1]"
+    run = train(recipe, rows, *spans, "train.epochs=1", "validation.max_pictures=12").folder
+    scored = {file.read_text().split()[-1] for file in run.glob("visualize/*/*.txt")}
+    labrig_("predict", run, "--data", "dev")
+    assert 0 < len(scored) == len(records()) < len(rows)
+    assert {record["reference"] for record in records()} == scored

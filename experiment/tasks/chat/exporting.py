@@ -25,7 +25,7 @@ def chat_parts(trained: LoadedModel) -> FolderParts:
     DPO's frozen reference is removed from the model, since only training needs it.
     """
     module: Any = trained.module
-    if isinstance(trained.model, PreferenceModel) and trained.model.adapter_name:
+    if isinstance(trained.model, PreferenceModel) and REFERENCE in getattr(module, "peft_config", ()):
         module.delete_adapter(REFERENCE)
     generator = generator_of(trained)
     prompter = Prompter.of_run(trained, generator.tokenizer)

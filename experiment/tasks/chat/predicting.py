@@ -3,18 +3,21 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from concern.chat_templates import Messages
 from concern.errors import InputError
 from concern.seeding import preserving_generators
+from data.chat.preparing import Preparer
 from data.chat.reading import read_rows
 from data.loading.loader import DataLoader
 from experiment.distributed.devices import choose_device
+from experiment.inference.loading import choose_loader
 from experiment.inference.opening import ModelSource
 from experiment.inference.trained import LoadedModel
-from experiment.tasks.chat.prompts import Prompter, Prompts, dataset_arguments
+from experiment.tasks.chat.prompts import Prompter, Prompts, chat_datasets
 from experiment.tasks.language.answering import (
     answer_prompt,
     answer_prompts,
@@ -87,19 +90,36 @@ def answer_questions(trained: LoadedModel, prompts: list[str], flags: Namespace)
 def open_prompts(trained: LoadedModel, name: str, flags: Namespace) -> DataLoader:
     """Return a loader of the prompt of every row, and make the model generate with the command's flags.
 
-    `name` is a loader's, or the absolute path of a file, which has the encoding of the default loader's.
+    `name` is a loader's, or the absolute path of a file.
     """
     if flags.prompt:
         raise InputError("give either --data or --prompt, not both")
     generator = with_settings(generator_of(trained), settings_from(flags))
     generator.batch_size = flags.batch_size or generator.batch_size
     trained.representer = generator
-    loader_name = None if Path(name).is_absolute() else name
-    datasets = dataset_arguments(trained, loader_name)
-    if loader_name and len(datasets) != 1:
-        raise InputError(f"the loader `{name}` does not read one set of conversations; give --data a file")
-    arguments = dict(datasets[0] if datasets else {}) | ({} if loader_name else {"source": name})
+    if Path(name).is_absolute():
+        dataset = prompts_of_file(trained, generator.tokenizer, name, flags.system)
+    else:
+        dataset = prompts_of_loader(trained, generator.tokenizer, name, flags.system)
+    return DataLoader(dataset=dataset, batch_size=generator.batch_size, shuffle=False, drop_last=False)
+
+
+def prompts_of_file(trained: LoadedModel, tokenizer: Any, file: str, system: str | None) -> Prompts:
+    """Return the prompts of all rows of a file, which has the encoding of the default loader's."""
+    encoding = next((call.arguments.get("encoding") for call in chat_datasets(trained)), None)
+    return Prompts(read_rows(file, encoding=encoding or "utf-8"), Prompter.of_run(trained, tokenizer), system)
+
+
+def prompts_of_loader(trained: LoadedModel, tokenizer: Any, name: str, system: str | None) -> Prompts:
+    """Return the prompts of the rows that a loader takes from its source, none of them cut or packed."""
+    datasets: list[Any] = chat_datasets(trained, name)
+    loader: Any = choose_loader(trained.config, name)
+    if datasets != [loader.arguments.get("dataset")]:  # A wrapper might take only some of the rows.
+        raise InputError(f"the loader `{name}` does not read its conversations directly; give --data a file")
+    arguments, has_pairs = datasets[0].arguments, datasets[0].component.has_pairs
     keys = arguments.keys() & {"source", "split", "encoding"}
     rows = read_rows(**{key: trained.build(arguments[key]) for key in keys})
-    dataset = Prompts(rows, Prompter.of_run(trained, generator.tokenizer, loader_name), flags.system)
-    return DataLoader(dataset=dataset, batch_size=generator.batch_size, shuffle=False, drop_last=False)
+    prompter = Prompter.of_run(trained, tokenizer, name)
+    preparer = Preparer(tokenizer, has_pairs, 0, prompter.uses_template, {})
+    is_wanted = partial(preparer.is_in_span, span=arguments["span"]) if "span" in arguments else None
+    return Prompts(rows, prompter, system, is_wanted)
