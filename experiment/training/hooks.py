@@ -3,13 +3,16 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import torch
 
+from concern.code_origin import is_labrig_class
 from concern.errors import suggest
 from concern.files import display_path
 from concern.other_tools import CALLBACK_METHODS
+from experiment.training.hook_modes import ModeKeeper
 from experiment.training.trainer import Trainer
 
 log = logging.getLogger("labrig")
@@ -59,6 +62,7 @@ class Hooks:
 
     def __init__(self, hooks: Sequence[Any], trainer: Trainer) -> None:
         self.trainer = trainer
+        self.mode_keeper = ModeKeeper(trainer)
         self.hooks: list[Any] = []
         self.methods: dict[str, list[Callable[..., None]]] = {point: [] for point in POINTS}
         for hook in hooks:
@@ -69,7 +73,9 @@ class Hooks:
         self.hooks.append(hook)
         for point, methods in self.methods.items():
             if hasattr(hook, point):
-                methods.append(getattr(hook, point))
+                method = getattr(hook, point)
+                is_watched = point != "after_train" and not is_labrig_class(type(hook))
+                methods.append(partial(self.mode_keeper.call, method) if is_watched else method)
 
     def having(self, point: str) -> list[Any]:
         """Return the hooks that define the method named `point`, such as "before_epoch"."""

@@ -100,6 +100,51 @@ def test_what_a_hook_unfreezes_trains_on_schedule_and_resumes_exactly(project, s
     assert_same_run(straight.folder, train(*settings, AUTO).folder)
 
 
+@pytest.mark.parametrize(
+    ("point", "ending"),
+    [("after_epoch", "pass"), ("after_validation", "model.train()"), ("before_step", "model.train()")],
+)
+def test_a_hook_that_looks_at_the_model_in_eval_mode_changes_no_weight(project, point, ending):
+    add_parts(f"""
+        class Look:
+            def {point}(self, trainer, scores=None):
+                model = trainer.module.eval()
+                model.first(torch.zeros(1, 2))
+                {ending}
+
+        class Mixed(Net):
+            pass
+    """)
+    settings = [MODEL, "train.frozen=[norm]", "validation.interval=10"]
+    plain, looked = weights(train(*settings).folder), weights(train(*settings, "hooks=[Look]").folder)
+    torch.testing.assert_close(looked, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("code", "frozen", "updates"),
+    [
+        ("model.eval()", [], 4),
+        ("model.norm.eval(); look()", [], 4),
+        ("model.eval(); look(); model.train(); model.norm.eval()", [], 4),
+        ("model.eval(); look(); model.requires_grad_(True).train()", ["norm"], 56),
+    ],
+)
+def test_a_mode_that_a_hook_chooses_lasts(project, code, frozen, updates):
+    add_parts(f"""
+        class Switch:
+            def after_step(self, trainer):
+                model = trainer.module
+                look = lambda: model.first(torch.zeros(1, 2))
+                if trainer.step == 4:
+                    {code}
+
+        class Mixed(Net):
+            pass
+    """)
+    train(MODEL, "hooks=[Switch]", f"train.frozen={frozen}")
+    assert weights(RUN)["norm.num_batches_tracked"] == updates
+
+
 def test_a_gradient_that_no_optimizer_takes_gets_one_warning(project):
     add_parts("""
         class NewHead:
