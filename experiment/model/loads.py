@@ -17,7 +17,7 @@ from torch import nn
 
 from concern.errors import InputError
 from experiment.model.overwritten import LoadedPart, loaded_adapters, loaded_backbone, sample_of
-from experiment.model.peft_layers import has_peft_layers, owners_of, tuner_layers
+from experiment.model.peft_layers import adapter_parameters, has_peft_layers, owners_of, tuner_layers
 from experiment.model.unset_tensors import UnsetTensors
 
 # transformers reports each load to a function of the first module, which the others import.
@@ -85,6 +85,7 @@ class Loads:
         self.misfits: list[Misfit] = []
         self.loaded: list[LoadedPart] = []
         self.has_loaded_adapter = False
+        self.awaited: list[UnloadedWeight] = []  # These were made from the config of a saved adapter.
 
     @contextmanager
     def watching(self, components: Callable[[], Iterable[Any]]) -> Iterator[None]:
@@ -101,6 +102,8 @@ class Loads:
                 importers = partial(map, sys.modules.get, REPORTING_MODULES)
                 stack.enter_context(observing(importers, "log_state_dict_report", self.note_report))
                 stack.enter_context(unset)
+            if self.is_needed and (tuners := sys.modules.get("peft.tuners.tuners_utils")):
+                stack.enter_context(observing(lambda: [tuners.BaseTuner], "inject_adapter", self.note_config))
             yield
         unset.refuse_in(components())
         self.require_fitting_files()
@@ -151,6 +154,27 @@ class Loads:
             lacking = [name for name in missing if parts.intersection(name.split("."))]
             self.misfits.append(Misfit(source, lost[0], unloaded_weights(model, lacking)))
         return bool(lost)
+
+    def note_config(self, _: Any, tuner: Any, model: Any, adapter_name: str, *__: Any, **___: Any) -> None:
+        """Record the new weights of an adapter whose config has `inference_mode`, as each saved one has."""
+        if tuner.peft_config[adapter_name].inference_mode:
+            added = {parameter for _, layer in tuner_layers(model) for parameter in adapter_parameters(layer)}
+            names = [name for name, parameter in model.named_parameters() if parameter in added]
+            self.awaited += unloaded_weights(
+                model, [name for name in names if adapter_name in name.split(".")]
+            )
+
+    def require_adapter_weights(self, model: nn.Module) -> None:
+        """Raise InputError if the model has an adapter from a saved config, without the saved weights."""
+        awaited, self.awaited = self.awaited, []
+        parameters = set(model.parameters())
+        awaited = [weight for weight in awaited if weight.parameter in parameters]
+        if awaited and not self.has_loaded_adapter and all(weight.is_unchanged() for weight in awaited):
+            raise InputError(
+                "an adapter was made from the config of a saved one, but the saved weights were not loaded, "
+                f"so `{awaited[0].name}` is untrained; open it with `peft.PeftModel.from_pretrained` and "
+                "`is_trainable: true`, or set the config's `inference_mode` to false to start a new one"
+            )
 
     def require_fitting_files(self) -> None:
         """Raise InputError for the first misfit that no later call has made up for."""

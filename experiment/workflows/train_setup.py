@@ -109,6 +109,8 @@ def build_setup(
         model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
     if not (start.is_resume or loads.has_loaded_adapter):
         require_matching_names(model)
+    if not any(hasattr(hook, "before_train") for hook in experiment.hooks):  # Such a hook may load them.
+        loads.require_adapter_weights(model)
     if not loads_weights:
         align_models_classes(config, settings, model)
     parallelism = choose_parallelism(config, model, group, device)

@@ -43,6 +43,41 @@ def test_a_saved_adapter_is_trained_further_or_the_fix_is_named(project):
     assert train(model, loader).status == "finished"
 
 
+def adapter_from_config(then: str):
+    import peft
+    import transformers
+
+    config = peft.PeftConfig.from_pretrained("adapter")
+    config.inference_mode = then != "start anew"
+    model = transformers.AutoModelForCausalLM.from_pretrained("gpt")
+    model.add_adapter(config)
+    model.enable_adapters()
+    saved = peft.load_peft_weights("adapter")
+    if then == "load":
+        peft.set_peft_model_state_dict(model, {name.split(".", 2)[2]: saved[name] for name in saved})
+    if then == "copy":
+        for name, value in saved.items():
+            model.get_parameter(name.split(".", 2)[2].replace(".weight", ".default.weight")).data.copy_(value)
+    return model
+
+
+def test_the_config_of_a_saved_adapter_is_not_taken_for_its_weights(project):
+    import peft
+    import transformers
+
+    save_gpt()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True, init_lora_weights=False)
+    saved = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("gpt"), config)
+    saved.save_pretrained("adapter")
+    ids = torch.tensor(TEXTS[0])
+    loader = {"dataset": [{"input_ids": ids, "labels": ids}] * 2}
+    builder = {"class": f"{__name__}.adapter_from_config"}
+    with pytest.raises(InputError, match="saved weights were not loaded"):
+        train(builder | {"then": "nothing"}, loader)
+    for then in ("load", "copy", "start anew"):
+        assert train(builder | {"then": then}, loader).status == "finished"
+
+
 def test_a_decoder_never_classifies_a_text_by_its_padding(project):
     import transformers
 
