@@ -18,6 +18,7 @@ NOT_TURNED = 1  # A value of the orientation tag.
 WHITE_IS_ZERO = 0  # A value of TIFF's PHOTOMETRIC_INTERPRETATION.
 SIGNED = 2  # A value of TIFF's SAMPLEFORMAT.
 SEPARATE_PLANES = 2  # A value of TIFF's PLANAR_CONFIGURATION.
+INVISIBLE_CONTRAST = 15  # An image whose pixels differ by no more levels than this looks blank.
 OPENCV_FORMATS = ("JPEG", "MPO", "BMP", "PPM", "JPEG2000")
 PNG_DEPTH_OFFSET = 24  # This byte of a PNG file holds its bits per sample.
 
@@ -39,7 +40,7 @@ def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
     """Return the 8-bit BGR pixels of an image file's bytes, or None if OpenCV cannot decode them.
 
     With `upright`, the image is rotated or flipped according to its EXIF orientation tag. Transparent parts
-    become white.
+    become white, or black if the image would be blank otherwise.
     """
     with Image.open(io.BytesIO(encoded)) as image:
         # OpenCV is quicker than Pillow, but it drops transparency, and lacks or rotates other formats.
@@ -68,7 +69,7 @@ def decode_frame(image: Image.Image, encoded: Any, upright: bool) -> np.ndarray:
     else:
         image.load()  # A PNG may store its orientation tag after its pixels.
         tag = orientation_tag(image) if upright else NOT_TURNED
-    return turn_and_convert_to_bgr(flatten_on_white(image, encoded), tag)
+    return turn_and_convert_to_bgr(flatten(image, encoded), tag)
 
 
 def turn_and_convert_to_bgr(rgb_image: Image.Image, tag: int) -> np.ndarray:
@@ -91,8 +92,8 @@ def orientation_tag(image: Image.Image) -> int:
     return exif.get(ORIENTATION, NOT_TURNED)
 
 
-def flatten_on_white(image: Image.Image, encoded: bytes) -> Image.Image:
-    """Return the image in 8-bit RGB, composited on a white background if it has transparency.
+def flatten(image: Image.Image, encoded: bytes) -> Image.Image:
+    """Return the image in 8-bit RGB, composited on a plain background if it has transparency.
 
     `encoded` holds the bytes of the image's file, for the cases that Pillow decodes wrongly.
     """
@@ -102,9 +103,28 @@ def flatten_on_white(image: Image.Image, encoded: bytes) -> Image.Image:
     layer = colours.convert("RGBA")
     if image.format == "PNG" and image.mode != "P" and "transparency" in image.info:
         layer.putalpha(Image.fromarray(find_opaque_pixels(encoded, image.info["transparency"])))
-    page = Image.new("RGB", layer.size, "white")
-    page.paste(layer, mask=layer)
-    return page
+    return put_on_background(layer)
+
+
+def put_on_background(layer: Image.Image) -> Image.Image:
+    """Return an RGBA image on white, or on black if it shows only there, as white lettering does."""
+
+    def put_on(colour: str) -> Image.Image:
+        page = Image.new("RGB", layer.size, colour)
+        page.paste(layer, mask=layer)
+        return page
+
+    on_white = put_on("white")
+    if contrast_of(on_white) > INVISIBLE_CONTRAST:
+        return on_white
+    on_black = put_on("black")
+    return on_black if contrast_of(on_black) > INVISIBLE_CONTRAST else on_white
+
+
+def contrast_of(rgb_image: Image.Image) -> int:
+    """Return the largest difference between two pixels in any one channel."""
+    extrema: Any = rgb_image.getextrema()
+    return max(highest - lowest for lowest, highest in extrema)
 
 
 def reduce_to_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:

@@ -7,26 +7,26 @@ import numpy as np
 from PIL import Image
 
 from concern.errors import InputError
-from concern.imaging.decoding import NOT_TURNED, flatten_on_white, orientation_tag, turn_and_convert_to_bgr
+from concern.imaging.decoding import NOT_TURNED, flatten, orientation_tag, turn_and_convert_to_bgr
 from concern.imaging.pixels import OVERSHOOT_FACTOR, white_level
 
 Channels = Literal["bgr", "rgb"]
 
 
 def from_pillow(image: Image.Image, upright: bool) -> np.ndarray:
-    """Return a Pillow image as 8-bit BGR pixels, with transparent parts white.
+    """Return a Pillow image as 8-bit BGR pixels, with transparent parts filled as in a file.
 
     With `upright`, the image is rotated or flipped according to its EXIF orientation tag.
     """
-    # A copy has no file format, so `flatten_on_white` will not look for the bytes of a file.
-    rgb_image = flatten_on_white(image.copy(), b"")
+    # A copy has no file format, so `flatten` will not look for the bytes of a file.
+    rgb_image = flatten(image.copy(), b"")
     return turn_and_convert_to_bgr(rgb_image, orientation_tag(image) if upright else NOT_TURNED)
 
 
 def from_array(array: np.ndarray, channels: Channels) -> np.ndarray:
     """Return a grey or colour image array, with or without alpha, as 8-bit BGR pixels.
 
-    `channels` gives the order of the array's colours. Transparent parts become white.
+    `channels` gives the order of the array's colours. Transparent parts are filled as in a file.
     """
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
@@ -36,11 +36,8 @@ def from_array(array: np.ndarray, channels: Channels) -> np.ndarray:
         )
     pixels = np.ascontiguousarray(convert_to_uint8(pixels))
     has_alpha = pixels.shape[2] in (2, 4)
-    if has_alpha:
-        colours = pixels[..., :-1]
-        alpha = pixels[..., [-1] * colours.shape[2]]
-        darkness = cv2.multiply(255 - colours, alpha, scale=1 / 255)
-        pixels = np.atleast_3d(255 - darkness)
+    if has_alpha:  # The background has no hue, so the order of the colours does not matter.
+        pixels = np.array(flatten(Image.fromarray(pixels), b""))
     if pixels.shape[2] == 1:
         return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if channels == "rgb" else pixels

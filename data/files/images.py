@@ -98,7 +98,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
-    """Return an image file's pixels as 8-bit BGR. Transparent parts are white, as a viewer shows them."""
+    """Return an image file's pixels as 8-bit BGR. Transparent parts are filled, as in a viewer."""
     with reporting_image_errors(path):
         image = decode(path.read_bytes(), orientation == "upright")
     if image is None:

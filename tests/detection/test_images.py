@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from concern.errors import InputError
+from concern.imaging.in_memory import from_array, from_pillow
 from data.detection.dataset import ImageDataset
 from data.files.images import read_header, read_image
 from tests.data.support import warnings
@@ -182,3 +183,27 @@ def test_the_benchmarks_rotated_photos_are_read_as_stored(shared, caplog):
         ]
         assert [dataset.orientations[index] for index in turned] == ["stored"]
     assert not warnings(caplog)
+
+
+@pytest.mark.parametrize(
+    ("ink", "ground", "shown"),
+    [
+        ([255, 255], [255, 0], (255, 0)),  # White lettering shows only on black.
+        ([245, 255], [0, 0], (245, 0)),
+        ([200, 255], [0, 0], (200, 255)),
+        ([0, 10], [0, 0], (245, 255)),  # A faint watermark would vanish on black.
+        ([255, 255], [255, 255], (255, 255)),
+        ([255, 0], [0, 0], (255, 255)),
+    ],
+)
+def test_the_background_is_black_only_if_the_picture_needs_it(tmp_path, ink, ground, shown):
+    grey = painted(ink, ground)
+    image = Image.fromarray(grey).convert("RGBA")
+    image.save(tmp_path / "a.png")
+    for pixels in (
+        read_image(tmp_path / "a.png"),
+        from_pillow(image, upright=True),
+        from_array(grey, "bgr"),
+        from_array(np.asarray(image), "rgb"),
+    ):
+        assert np.array_equal(pixels, painted(*shown)[..., None].repeat(3, axis=2))
