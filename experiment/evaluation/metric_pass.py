@@ -17,6 +17,7 @@ from torch import Tensor
 from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError
 from concern.tables import score_table
+from experiment.evaluation.ignored_class import leave_out_ignored_class
 from experiment.evaluation.logits import guard_logits, may_change_output
 from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of, tracks_extremes
 from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget, groups_by_query
@@ -70,6 +71,8 @@ class MetricPass:
         self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(measurer).items()}
         forbids_logits = inputs.declared_logits is False
         self.guards = {name: guard_logits(metric, forbids_logits) for name, metric in self.metrics.items()}
+        for metric in self.metrics.values():
+            leave_out_ignored_class(metric)
         self.modes: dict[str, Mode] = {}
         self.extremes: dict[str, Mode] = {}
         self.tables: Scores = {}

@@ -384,3 +384,28 @@ def test_the_extremes_of_a_min_max_metric_span_a_loaders_validations_and_a_resum
         assert len(set(raw)) > 1
         assert [row["max"] for row in scores] == list(accumulate(raw, max))
         assert [row["min"] for row in scores] == list(accumulate(raw, min))
+
+
+def test_an_ignored_class_is_in_no_mean_over_classes(project):
+    model = nn.Linear(3, 3, bias=False)
+    nn.init.eye_(model.weight)
+    logits = torch.tensor([[4.0, 0, 0], [4, 0, 0], [0, 4, 0], [4, 3, 0], [0, 0, 4], [0, 0, 4]])
+    ignoring = THREE | {"ignore_index": 0}
+    metrics = {
+        "recall": torchmetrics.Recall(**ignoring, average="macro"),
+        "f1": torchmetrics.F1Score(**ignoring, average="macro"),
+        "micro": torchmetrics.Accuracy(**ignoring),
+        "auroc": torchmetrics.AUROC(**ignoring),
+        "ap": torchmetrics.AveragePrecision(**ignoring),
+        "iou": torchmetrics.JaccardIndex(**ignoring),
+        "ious": torchmetrics.JaccardIndex(**ignoring, average="none"),
+        "named": torchmetrics.ClasswiseWrapper(torchmetrics.Precision(**ignoring, average="none")),
+        "wrapped": torchmetrics.MinMaxMetric(torchmetrics.Recall(**ignoring, average="macro")),
+        "all": torchmetrics.Recall(**THREE, average="macro", ignore_index=-100),
+    }
+    samples = list(zip(logits, torch.tensor([0, 0, 1, 1, 2, 2]), strict=True))
+    collection = torchmetrics.MetricCollection(metrics)
+    scores = scored(model, samples, collection, monitor="recall", loss=nn.CrossEntropyLoss())
+    expected = dict.fromkeys(["recall", "micro", "iou", "ious_mean", "raw"], 3 / 4)
+    expected |= {"f1": 5 / 6, "auroc": 1, "ap": 1, "named_mean": 1, "all": 5 / 6, "ious_0": torch.nan}
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True)
