@@ -164,6 +164,7 @@ def find_opaque_pixels(png: bytes, transparent_colour: Any) -> np.ndarray:
     pixels = cv2.imdecode(np.frombuffer(png, np.uint8), flags)
     bgr_colour = np.atleast_1d(transparent_colour)[::-1]
     depth = png[PNG_DEPTH_OFFSET]
-    if depth < 8:  # OpenCV has scaled the pixels up to 8 bits, so the colour is scaled too.
-        bgr_colour = np.minimum(bgr_colour * (255 // (2**depth - 1)), 255)
+    # OpenCV has scaled the pixels up to 8 bits. Only newer versions of Pillow have scaled the colour too.
+    if depth < 8 and bgr_colour.max() < 2**depth:
+        bgr_colour = bgr_colour * (255 // (2**depth - 1))
     return np.any(pixels != bgr_colour, axis=2)
