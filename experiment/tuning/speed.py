@@ -20,7 +20,7 @@ from experiment.tuning.timed_run import RunFailed, TimedRun
 MARGIN = 1.05  # A candidate wins a round if it is this many times as fast.
 # A candidate pays once it has won WINS rounds, and 3 more for each that it has lost. If noise alone let it
 # win even 4 rounds in 10, it would get that far less than once in 150 times.
-WINS, WINS_FOR_A_LOSS, MAX_LOSSES = 6, 3, 2
+WINS, WINS_FOR_A_DEFEAT, MAX_DEFEATS = 6, 3, 2
 HOPELESS = 3  # A candidate whose warm-up and first turn are this many times as slow gets no second turn.
 MIN_DATA_SHARE = 0.05  # With less of a step spent on its batches, workers cannot gain the margin.
 FIRST_WORKERS = 8  # More are tried only once this many have paid, as each takes memory.
@@ -204,7 +204,7 @@ class SpeedFinder:
         yield {"train.compile.blocks" if facts.has_many_blocks else "train.compile": "true"}
 
     def try_workers(self) -> None:
-        """While the steps wait for data, try more workers. If those do not help, try none."""
+        """While the steps wait for data, try more workers. If those do not help, try without workers."""
         while self.best.facts.workers and self.data_share >= MIN_DATA_SHARE:
             workers = self.best.facts.workers
             most = max(workers.values())
@@ -290,8 +290,8 @@ class SpeedFinder:
         require_like_losses(self.best.warm_up, candidate.warm_up)
         turns: dict[TimedRun, list[Turn]] = {self.best: [], candidate: []}
         order = [candidate, self.best]
-        wins = losses = 0
-        while losses <= MAX_LOSSES and wins < WINS + WINS_FOR_A_LOSS * losses:
+        wins = defeats = 0
+        while defeats <= MAX_DEFEATS and wins < WINS + WINS_FOR_A_DEFEAT * defeats:
             for run, paused_run in (order, order[::-1]):
                 if not self.runs_fit_together:
                     paused_run.close()
@@ -301,10 +301,10 @@ class SpeedFinder:
             if before > MARGIN * after:
                 wins += 1
             elif not wins and min(after, candidate.warm_up.step_seconds) > HOPELESS * before:
-                losses = MAX_LOSSES + 1
+                return Comparison(turns[self.best], turns[candidate], is_faster=False)
             else:
-                losses += 1
-        return Comparison(turns[self.best], turns[candidate], is_faster=losses <= MAX_LOSSES)
+                defeats += 1
+        return Comparison(turns[self.best], turns[candidate], is_faster=defeats <= MAX_DEFEATS)
 
     def confirm(self, first_digest: str) -> None:
         """Time the chosen settings against the user's in new runs, and drop them unless they pay again."""
