@@ -21,7 +21,7 @@ from experiment.inference.loading import choose_checkpoint
 from experiment.inference.run_code import code_of_checkpoint, with_run_code
 from experiment.run.folder import run_of
 from experiment.run.metrics import as_json
-from experiment.tasks.detection.thresholds.saving import as_experiment_file, chosen_settings
+from experiment.tasks.detection.thresholds.saving import as_experiment_file, chosen_settings, is_choice_file
 from experiment.tasks.detection.thresholds.search import (
     Choice,
     Outcome,
@@ -49,13 +49,12 @@ def run(arguments: Namespace) -> int:
     loader_name = choose_validation_loader(config, arguments.data)
     checkpoint = choose_checkpoint(config, ("final",))
     config = with_run_code(config, code_of_checkpoint(checkpoint))
-    file = output_file(arguments.output, checkpoint, config)
+    file = output_file(arguments.output, checkpoint)
     choice = find_thresholds(config, checkpoint, loader_name, arguments.keep_size)
     with showing_messages(config):
         settings = chosen_settings(config, choice)
     print_message(f"\n{score_rows(choice)}\n")
-    comment = f"`labrig find thresholds` chose this on `{loader_name}`. Name it after the run in a command."
-    write_text(file, as_experiment_file(config, settings, comment))
+    write_text(file, as_experiment_file(config, settings, f"for `{checkpoint.name}`, on `{loader_name}`"))
     print_message(advice(arguments, config, choice, file))
     if not arguments.json:
         print_result(display_path(file))
@@ -74,18 +73,16 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def output_file(output: str | None, checkpoint: Path, config: ExperimentConfig) -> Path:
+def output_file(output: str | None, checkpoint: Path) -> Path:
     """Return where to write the choice: `output`, or else a file in the checkpoint's run folder.
 
-    Raise InputError for a file that is no YAML, or is the experiment itself.
+    Raise InputError for a name that is no YAML file's, or if the file holds anything but an earlier choice.
     """
-    if output is None:
-        return (run_of(checkpoint) or Path.cwd()) / FILE_NAME
-    file = absolute_path(output)
+    file = (run_of(checkpoint) or Path.cwd()) / FILE_NAME if output is None else absolute_path(output)
     if file.suffix not in (".yaml", ".yml"):
         raise InputError(f"--output must end in .yaml, not `{file.name}`")
-    if file.exists() and file.samefile(config.files[0]):
-        raise InputError(f"--output would replace the experiment {output}; name a new file")
+    if file.exists() and not is_choice_file(file):
+        raise InputError(f"{display_path(file)} is no earlier choice, and is kept; name a new file with -o")
     make_folder(file.parent, "--output")
     return file
 
@@ -118,6 +115,8 @@ def advice(arguments: Namespace, config: ExperimentConfig, choice: Choice, file:
         f"{flag.paths}={value}" for flag, value in flags.given_flags(flags.PREDICT, arguments).items()
     ]
     overrides = [word for word in overrides if chosen_keys.isdisjoint(word.partition("=")[0].split("."))]
+    if not config.settings.name:  # A default name is made from all the files, so `file` would change it.
+        overrides.append(f"name={config.name}")
     python_arguments = [files, overrides] if overrides else [files]
     lines = [
         f"The choice is in {display_path(file)}. To use it:",
@@ -128,6 +127,6 @@ def advice(arguments: Namespace, config: ExperimentConfig, choice: Choice, file:
     ]
     if not choice.chosen.fmeasure:
         lines.append("No setting matched a label. `eval` names the likely cause.")
-    elif not config.settings.evaluation.data_loaders:
+    else:
         lines.append(f"The choice inflates the score of `{choice.loader}`, so report one from other images.")
     return "\n".join(lines)

@@ -233,7 +233,8 @@ def test_found_thresholds_recover_the_score_and_reach_eval_predict_and_export(pr
     choice = json.loads(found.stdout)
     assert choice["loader"] == "unseen" and choice["before"]["scores"]["fmeasure"] == 0
     assert choice["scores"]["fmeasure"] > 0.8 and choice["size"][1] > 0.5
-    evaluating, predicting, exporting, python = found.stderr.partition("To use it:\n")[2].splitlines()
+    evaluating, predicting, exporting, python, note = found.stderr.partition("To use it:\n")[2].splitlines()
+    assert "inflates the score of `unseen`" in note
     scored = command(*shlex.split(evaluating)[1:], "--data", "unseen", "--json")
     assert json.loads(scored.stdout) == {"unseen": choice["scores"]}
 
@@ -246,6 +247,22 @@ def test_found_thresholds_recover_the_score_and_reach_eval_predict_and_export(pr
         assert choice["representer"].items() <= vars(predictor.detector.representer).items()
         assert predictor.detector.size_for(100, 100) == (round(100 * choice["size"][1]),) * 2
         assert len(predictor("IMAGES/a.0.png")) == len(regions_in("demo_results")["res_a.0.txt"])
+
+
+def test_a_choice_for_an_experiment_file_finds_its_run_and_replaces_only_a_choice(project, result):
+    words = ["unseen_data.size=1", "--save-root", result.folder.parents[1], "--json"]
+    finder = ["find", "thresholds", "quickstart", *words, "-o"]
+    found = command(*finder, "choice.yaml", "--polygon")
+    evaluating = found.stderr.partition("To use it:\n")[2].splitlines()[0]
+    scored = command(*shlex.split(evaluating)[1:], "--json")
+    assert json.loads(scored.stdout) == {"unseen": json.loads(found.stdout)["scores"]}
+    assert "polygon: true" in Path("choice.yaml").read_text()
+
+    command(*finder, "choice.yaml")
+    assert "polygon" not in Path("choice.yaml").read_text()
+    experiment = Path("points.yaml").read_text()
+    assert "is no earlier choice" in command(*finder, "points.yaml", status=2).stderr
+    assert Path("points.yaml").read_text() == experiment
 
 
 def test_thresholds_are_not_chosen_on_test_images(project, result):

@@ -7,6 +7,7 @@ import torch
 
 from data.detection.augmenters import Resize, ShortSide, Size
 from experiment.tasks.detection.thresholds.grid import Grid, Point
+from experiment.tasks.detection.thresholds.search import SIZE_LADDERS, Outcome, Search
 from experiment.tasks.detection.thresholds.sizes import as_written, scale_resizing
 from experiment.tasks.detection.thresholds.tallies import CountTally, MeasurerTally, make_tally
 from structure.detection.measurer import QuadMeasurer
@@ -71,3 +72,17 @@ def test_the_grid_has_the_experiments_own_setting():
 )
 def test_each_way_to_give_a_size_is_scaled(resizing, expected):
     assert as_written(scale_resizing(resizing, 1.25)) == expected
+
+
+@pytest.mark.parametrize(("best_size", "last_size"), [(640, 896), (1024, 1024)])
+def test_the_search_for_a_size_ends_past_the_best_or_says_that_it_could_go_on(caplog, best_size, last_size):
+    class KnownSearch(Search):
+        def score(self, resizing, grid):
+            return {key: {"fmeasure": 1 - abs(resizing.size - best_size) / 2000} for key in grid.points()}
+
+    caplog.set_level("INFO", "labrig")
+    point = Point.of(SegDetectorRepresenter())
+    start = Outcome(ShortSide(512), point, {"fmeasure": 0.6})
+    outcomes = KnownSearch(*[None] * 6).climb(start, SIZE_LADDERS[0], Grid.including(point))
+    assert outcomes[-1].resizing == ShortSide(last_size)
+    assert ("still rises at short side 1024" in caplog.text) == (best_size == last_size)

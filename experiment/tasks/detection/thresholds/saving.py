@@ -1,6 +1,7 @@
 """The chosen size and thresholds as an experiment file, which is laid over the run's own."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,13 +15,16 @@ from experiment.tasks.detection.thresholds.sizes import as_written, has_one_size
 log = logging.getLogger("labrig")
 
 REPRESENTER = ("structure", "representer")
+HEADING = "# `labrig find thresholds` chose this"
 
 
 def chosen_settings(config: ExperimentConfig, choice: Choice) -> dict[KeyPath, Any]:
     """Return the chosen values by key path. A path starts at a top-level key or at a definition's name."""
-    settings: dict[KeyPath, Any] = {
-        (*REPRESENTER, key): value for key, value in choice.chosen.point.arguments.items()
-    }
+    representer: Any = config.settings.structure.representer
+    # The thresholds suit only the kind of region, and the map, for which they were chosen.
+    arguments = {key: value for key, value in representer.arguments.items() if key in ("polygon", "dest")}
+    arguments |= choice.chosen.point.arguments
+    settings: dict[KeyPath, Any] = {(*REPRESENTER, key): value for key, value in arguments.items()}
     if resizing := choice.chosen.resizing:
         for resizer in resizers_to_change(config, choice):
             settings[*resizer.path, "augmenter_args"] = [as_written(resizing)]
@@ -43,8 +47,11 @@ def resizers_to_change(config: ExperimentConfig, choice: Choice) -> list[Call]:
     return resizers
 
 
-def as_experiment_file(config: ExperimentConfig, settings: dict[KeyPath, Any], comment: str) -> str:
-    """Return the text of a file that changes these settings of the experiment, and starts with `comment`."""
+def as_experiment_file(config: ExperimentConfig, settings: dict[KeyPath, Any], origin: str) -> str:
+    """Return the text of a file that changes these settings of the experiment.
+
+    `origin` ends the first sentence of the file's comment, and says how the settings were chosen.
+    """
     tree: dict[str, Any] = {}
     for (*outer_keys, key), value in settings.items():
         mapping = tree
@@ -58,4 +65,10 @@ def as_experiment_file(config: ExperimentConfig, settings: dict[KeyPath, Any], c
     ]
     if names:
         tree["define"] = [{"name": name, "base": name, **tree.pop(name)} for name in names]
-    return f"# {comment}\n{yaml.safe_dump(tree, sort_keys=False, default_flow_style=None)}"
+    comment = f"{HEADING} {origin}. In a command, put this file after the run."
+    return f"{comment}\n{yaml.safe_dump(tree, sort_keys=False, default_flow_style=None)}"
+
+
+def is_choice_file(file: Path) -> bool:
+    """Return whether a file holds an earlier choice, which a new one may replace."""
+    return file.is_file() and file.read_bytes().startswith(HEADING.encode())

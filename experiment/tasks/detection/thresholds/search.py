@@ -197,8 +197,13 @@ class Search:
             is_poor = previous.fmeasure < POOR_FMEASURE
             outcomes.append(best_outcome(resizing, grid, self.score(resizing, grid if is_poor else part)))
             fmeasures = [outcome.fmeasure for outcome in outcomes]
-            if len(fmeasures) - 1 - fmeasures.index(max(fmeasures)) >= PATIENCE:
+            sizes_since_best = len(fmeasures) - 1 - fmeasures.index(max(fmeasures))
+            if sizes_since_best >= PATIENCE:
                 break
+        *earlier, last = outcomes
+        if earlier and last.fmeasure > max(outcome.fmeasure for outcome in earlier) + NOISE:
+            size = describe_size(last.resizing)
+            log.info(f"the score still rises at {size}; to go further, search again with the choice's file")
         return outcomes[1:]
 
     def score(self, resizing: Resizing | None, grid: Grid) -> ScoresByPoint:

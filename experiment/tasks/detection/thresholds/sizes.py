@@ -25,11 +25,9 @@ def resizers_in(plan: Any) -> list[Call]:
 
 
 def has_one_size(resizers: Iterable[Call]) -> bool:
-    """Return whether these planned data processes all have one and the same augmenter, and nothing else."""
-    first, *others = [settings_for(resizer.arguments.get("augmenter_args", [])) for resizer in resizers] or [
-        []
-    ]
-    return len(first) == 1 and all(augmenters == first for augmenters in others)
+    """Return whether these planned data processes exist, and all have the same single augmenter."""
+    sizes = [settings_for(resizer.arguments.get("augmenter_args", [])) for resizer in resizers]
+    return bool(sizes) and len(sizes[0]) == 1 and all(size == sizes[0] for size in sizes)
 
 
 def scale_resizing(resizing: Resizing, factor: float) -> Resizing:
