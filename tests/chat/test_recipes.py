@@ -243,7 +243,14 @@ def test_two_processes_give_the_result_of_one_sharded_or_not():
     runs = [(f"{case}_copied", case, []) for case in ("sft_adapted", "dpo_adapted")]
     if torch.__version__ >= SHARDING_TORCH:
         runs += [(f"{case}_sharded", case, ["train.sharding=full"]) for case in steady_cases()]
-    together(2, *(job(name, *steady_settings(case, *more), file=case[:3]) for name, case, more in runs))
+    jobs = [job(name, *steady_settings(case, *more), file=case[:3]) for name, case, more in runs]
+    # The processes generate answers of different lengths to different prompts.
+    scoring = ["structure.measurer=torchmetrics.text.CHRFScore", "structure.representer.max_new_tokens=4"]
+    scoring += ["train.steps=1", "validation.data_loaders.dev.batch_size=1"]
+    together(2, *jobs, job("answers", *steady_settings("dpo_adapted", *scoring, *runs[-1][2]), file="dpo"))
+    (alone,) = rows(train_steady("dpo_adapted", "answers_alone", *scoring), "dev")
+    assert rows(run("answers"), "dev")[0]["chrf_score"] == pytest.approx(alone["chrf_score"])
+    assert alone["chrf_score"] > 0
     for name, case, more in runs:
         assert process_count(name) == 2
         assert ("× LlamaDecoderLayer" in log(run(name))) == bool(more)

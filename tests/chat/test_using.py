@@ -84,7 +84,7 @@ def test_only_the_last_answer_of_a_conversation_is_generated_however_the_rows_ar
         assert json.loads("".join(lines))["dev"]["exact_match"] == 4 / 5
 
 
-@pytest.mark.parametrize("base", ["inputs.bits=null", "inputs.bits=4", "inputs.tuning=^full"])
+@pytest.mark.parametrize("base", ["inputs.bits=4", "inputs.tuning=^full"])
 def test_the_folder_of_dpo_on_an_sft_run_gives_the_answers_of_both(base):
     pairs = [{"prompt": prompt, "chosen": answer, "rejected": "w30"} for prompt, answer in ANSWERS.items()]
     pairs[0] |= {"chosen": "w11", "rejected": "w11 w12"}

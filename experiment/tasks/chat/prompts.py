@@ -62,7 +62,7 @@ class Prompter:
         has_messages = any(isinstance(row.get(key), list | dict) for key in (*PROMPT_KEYS, "completion"))
         # The start that two whole texts of a pair share takes no template either.
         if not (has_messages or (uses_template and "prompt" in row)):
-            return encode_prompt(self.tokenizer, row.get("prompt", prompt)), reference
+            return encode_prompt(self.tokenizer, str(row.get("prompt", prompt))), reference
         if not isinstance(prompt, str):
             prompt = list(map(self.adapt, prompt))
         return prompt_tokens(self.tokenizer, prompt, tools, **{**self.template_args, **arguments}), reference
