@@ -37,4 +37,7 @@ def stateful_components(
 
 
 def is_stateful(component: Any) -> bool:
-    return hasattr(component, "state_dict") and hasattr(component, "load_state_dict")
+    try:
+        return hasattr(component, "state_dict") and hasattr(component, "load_state_dict")
+    except KeyError:  # Some dicts look up a missing attribute among their keys.
+        return False

@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from concern.code_origin import is_user_class
-from experiment.checkpoints.attribute_state import AttributeState, digest_of
+from experiment.checkpoints.attribute_state import AttributeState
+from experiment.checkpoints.attribute_values import digest_of
 from experiment.checkpoints.components import ATTRIBUTES_SUFFIX, is_stateful
+from experiment.checkpoints.model_attributes import ModelAttributes
 from experiment.checkpoints.values import to_storable
 
 
@@ -82,6 +84,7 @@ class HookStates:
         }
         other_objects = [*other_objects, *hooks_by_id.values(), trainer]
         counts: Counter[str] = Counter()
+        self.model_attributes = ModelAttributes(model)
         for owner in (*hooks_by_id.values(), trainer):
             if is_user_class(type(owner)) and not is_stateful(owner):
                 name = type(owner).__name__
@@ -89,10 +92,15 @@ class HookStates:
                 counts[name] += 1
                 ignored_names = labrig_names if owner is trainer else ()
                 self.states[key + ATTRIBUTES_SUFFIX] = AttributeState(
-                    owner, model, other_objects, ignored_names
+                    owner, self.model_attributes, other_objects, ignored_names
                 )
         self.components = components | self.states
+        self.attribute_states = [state for state in self.states.values() if isinstance(state, AttributeState)]
+        if self.attribute_states:
+            self.components["the model" + ATTRIBUTES_SUFFIX] = self.model_attributes
 
     def before_train(self, trainer: Any) -> None:
+        if self.attribute_states:  # A hook that remembers nothing repeats its work on the model.
+            self.model_attributes.start(restores=any(state.resumed for state in self.attribute_states))
         for state in self.states.values():
             state.start()
