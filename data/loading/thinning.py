@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from concern.code_origin import is_labrig_file
 from concern.nested import leaves
 from concern.roles import Collator
+from concern.seeding import preserving_generators
 
 
 class Thinned(NamedTuple):
@@ -53,6 +55,8 @@ def collate_counting(
         is_thinned = fits_rest or not fits_all
     else:
         is_thinned = fits_rest and not fits_all
+        if is_thinned and len(dropped) in sizes:  # Those samples may have tensors of their own.
+            is_thinned = has_shapes_of(content, collate, list(filterfalse(lacks_data, samples)))
     return Thinned(content, dropped) if is_thinned and content is not None else content
 
 
@@ -65,7 +69,7 @@ def collate_suspects(
     """
     with suppress(Exception):
         content = collate(samples)
-        if content is not None and row_counts(content) != {0} and list(leaves(content)):
+        if content is not None and set(row_counts(content)) != {0} and list(leaves(content)):
             return content
     for spare_sample in spare_samples():
         if not lacks_data(spare_sample):
@@ -74,6 +78,15 @@ def collate_suspects(
                     return Thinned(content, list(range(len(samples))))
             break
     return collate(samples)
+
+
+def has_shapes_of(content: Any, collate: Collator, samples: list[Any]) -> bool:
+    """Return whether collating just these samples gives tensors of the lengths that `content` has."""
+    try:
+        with preserving_generators():
+            return row_counts(collate(samples)) == row_counts(content)
+    except Exception:  # The function needs the other samples.
+        return False
 
 
 def lacks_data(sample: Any) -> bool:
@@ -85,6 +98,6 @@ def lacks_data(sample: Any) -> bool:
     return sample is None
 
 
-def row_counts(content: Any) -> set[int]:
+def row_counts(content: Any) -> list[int]:
     """Return the lengths of the first axes of a batch's tensors and arrays."""
-    return {len(leaf) for _, leaf in leaves(content) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim}
+    return [len(leaf) for _, leaf in leaves(content) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim]

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.data import default_collate, get_worker_info
 
 import labrig
+from data.loading.thinning import collate_counting
 from labrig import cli
 from tests.distributed.support import together
 from tests.support import add_parts, variant, weights
@@ -73,6 +74,17 @@ def test_the_updates_and_the_scores_are_those_of_the_good_samples(project, datas
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert result.scores["dev"]["loss"] == pytest.approx(loss_of(expected, range(16)).item())
+
+
+def test_unlabelled_samples_that_get_tensors_of_their_own_still_count():
+    def apart(samples):
+        labelled = [x for x, y in samples if y is not None]
+        return torch.tensor(labelled), torch.tensor([x for x, y in samples if y is None])
+
+    for labels in ([0, None, 1, 1], [0, None, None, 1]):
+        samples = list(enumerate(labels))
+        assert type(collate_counting(apart, samples, list)) is tuple
+        assert len(collate_counting(drop_bad, samples, list).dropped) == labels.count(None)
 
 
 GAPS = """
