@@ -32,7 +32,7 @@ log = logging.getLogger("labrig")
 JITTER_HEIGHT_FACTOR = 1.5
 # A dataset's boxes start at their text's top left if at most this fraction of the long ones plainly do not.
 MAX_DISORDERED_FRACTION = 0.02
-# Lines that are only scored need no `sideways` if at most this fraction is tall, as in street photos.
+# Up to this fraction of the lines may be tall without `sideways`. Street photos have a few vertical signs.
 MAX_SIDEWAYS_FRACTION = 0.1
 QUARTER_TURNS = {"down": 1, "up": -1}  # The anticlockwise turns that make a sideways text level.
 CLASS_NAMES = {"text", "word", "line", "textline", "text_line"}  # Labelling tools give regions such classes.
@@ -109,8 +109,8 @@ class CroppedLines(LineDataset):
         if turned_lines and choose_corners(order_counts) == "from_top_left":
             for index, turned_line in turned_lines.items():
                 self.crops[index], widths[index], region_keys[index] = turned_line
-        # A new run that would train on this dataset stops with this message, if there is one.
-        self.labrig_key_request = None if sideways else ask_for_sideways(texts, names, widths, height)
+        if sideways is None:
+            require_level_lines(texts, names, widths, height)
         if textless_count:
             log.warning(f"{textless_count} regions have no text, and are left out of the lines")
         super().__init__(texts, names, widths, height, processes)
@@ -146,11 +146,10 @@ def require_transcriptions(texts: list[str]) -> None:
         raise InputError(f"every region of the dataset has the text {texts[0]!r}; {advice}")
 
 
-def ask_for_sideways(texts: list[str], names: list[str], widths: list[int], height: int) -> str | None:
-    """Return a message that asks for `sideways` if any crop is tall although its text is long, or else None.
+def require_level_lines(texts: list[str], names: list[str], widths: list[int], height: int) -> None:
+    """Raise an InputError if many crops are tall although their texts are long, and so lie sideways.
 
-    Raise it as an InputError if many crops are, since they could not even be scored. `widths` are those of
-    the crops when they are scaled to `height`.
+    A few such crops only get a warning. `widths` are those of the crops when they are scaled to `height`.
     """
     sideways_names = [
         name
@@ -158,7 +157,7 @@ def ask_for_sideways(texts: list[str], names: list[str], widths: list[int], heig
         if len(text) > MAX_SHORT_TEXT and height >= LONG_ASPECT_RATIO * width
     ]
     if not sideways_names:
-        return None
+        return
     message = (
         f"{len(sideways_names)} of {len(texts)} regions are tall, such as {sideways_names[0]}, and their "
         "corners do not show which way their text runs. Give CroppedLines `sideways: down` or "
@@ -166,7 +165,7 @@ def ask_for_sideways(texts: list[str], names: list[str], widths: list[int], heig
     )
     if len(sideways_names) > MAX_SIDEWAYS_FRACTION * len(texts):
         raise InputError(message)
-    return message
+    log.warning(message)
 
 
 def choose_corners(order_counts: Counter[bool | None]) -> str:

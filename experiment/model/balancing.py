@@ -9,6 +9,7 @@ from concern.errors import InputError, UndeclaredError
 from experiment.distributed.collectives import Communicates
 from experiment.model.dry_passes import DryPasses
 from experiment.model.forward import loss_terms
+from experiment.model.peft_layers import has_peft_layers
 from experiment.model.unset_tensors import is_pretrained_model
 
 ROUNDING = 1e-6  # Two passes that compute the same loss may differ by this share of it.
@@ -25,6 +26,7 @@ def require_balancing_choice(config: Any, is_declared: bool, passes: DryPasses) 
 
     transformers adds that term only with `output_router_logits`, which is off in most published models, while
     other trainers switch it on. So the user must choose, if the switch changes this model's loss at all.
+    Adapters need no choice, since they leave the routers as they were trained.
     `config` is the model's configuration, and `is_declared` says that the experiment sets the switch itself.
     """
     model: Any = passes.model
@@ -36,7 +38,7 @@ def require_balancing_choice(config: Any, is_declared: bool, passes: DryPasses) 
             f"{problem} the builder's `loss` replaces the model's, which has that balancing term; take out "
             "either `loss` or `output_router_logits`"
         )
-    if not weight or is_on is not False or is_declared:
+    if not weight or is_on is not False or is_declared or has_peft_layers(model):
         return
     losses = []
     try:

@@ -52,8 +52,8 @@ class UnloadedWeight:
         return values is not None and torch.equal(values, self.values.to(values.dtype))
 
     def is_random(self) -> bool:
-        """Return whether the values differ from each other, unlike those of a new bias or norm layer."""
-        return bool((self.values != self.values[:1]).any())
+        """Return whether this is a matrix of random values. A random vector, as for masking, is harmless."""
+        return self.parameter.ndim > 1 and bool((self.values != self.values[:1]).any())
 
 
 @dataclass
@@ -65,11 +65,13 @@ class Misfit:
         unused_name: The file's name for one of the tensors.
         unloaded: The parameters that were left without a value in their stead, if any. Another call may still
             load those.
+        tensor_ids: The ids of the unused tensors, if another call may load them into another module.
     """
 
     source: str
     unused_name: str
     unloaded: list[UnloadedWeight]
+    tensor_ids: frozenset[int] = frozenset()
 
 
 class Loads:
@@ -86,6 +88,7 @@ class Loads:
         self.loaded: list[LoadedPart] = []
         self.has_loaded_adapter = False
         self.awaited: list[UnloadedWeight] = []  # These were made from the config of a saved adapter.
+        self.used_ids: set[int] = set()  # `load_state_dict` has found a place for these tensors.
 
     @contextmanager
     def watching(self, components: Callable[[], Iterable[Any]]) -> Iterator[None]:
@@ -114,6 +117,7 @@ class Loads:
     def note_state_dict(self, result: Any, model: nn.Module, state_dict: Any, *_: Any, **__: Any) -> None:
         """Record a `load_state_dict` that left out an adapter's tensors, or that used no tensor at all."""
         unused, missing = result.unexpected_keys, result.missing_keys
+        self.used_ids.update(id(state_dict[name]) for name in state_dict.keys() - unused)
         if self.loaded:  # What this call has overwritten is not lost by mistake.
             named = model.named_parameters(remove_duplicate=False)
             written = {parameter for name, parameter in named if name in state_dict}
@@ -123,7 +127,8 @@ class Loads:
         leaves = {name.rpartition(".")[2] for name in missing}
         if alike := [name for name in unused if name.rpartition(".")[2] in leaves]:
             source = f"the state dict for {type(model).__name__}"
-            self.misfits.append(Misfit(source, alike[0], unloaded_weights(model, missing)))
+            ids = frozenset(id(state_dict.get(name)) for name in alike)
+            self.misfits.append(Misfit(source, alike[0], unloaded_weights(model, missing), ids))
 
     def note_report(
         self, _: Any, model: Any, pretrained_model_name_or_path: Any, loading_info: Any, **__: Any
@@ -180,7 +185,8 @@ class Loads:
         """Raise InputError for the first misfit that no later call has made up for."""
         misfits, self.misfits = self.misfits, []
         for misfit in misfits:
-            if not all(weight.is_unchanged() for weight in misfit.unloaded):
+            is_used_elsewhere = misfit.tensor_ids and misfit.tensor_ids <= self.used_ids
+            if is_used_elsewhere or not all(weight.is_unchanged() for weight in misfit.unloaded):
                 continue
             lack = (
                 f"lacks `{misfit.unloaded[0].name}`" if misfit.unloaded else "the model has no place for that"

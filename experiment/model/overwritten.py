@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError
-from experiment.model.peft_layers import adapter_parameters, tuner_layers
+from experiment.model.peft_layers import adapter_parameters, has_nonzero_lora, tuner_layers
 
 SAMPLED_VALUES = 16
 # Rounding, scaling or merging an adapter leaves a weight more similar to itself than this cosine.
@@ -51,12 +51,16 @@ class LoadedPart:
 
     def require_kept(self) -> None:
         """Raise InputError if each of the parameters now has values that are unrelated to the loaded ones."""
+        module = self.module()
+        if module is None or has_nonzero_lora(module):  # PiSSA moves a part of each weight into its adapter.
+            return
         parameters = self.parameters()
         for name, loaded in self.samples.items():
             values = sample_of(parameters.get(name))
             if values is None or values.shape != loaded.shape or torch.equal(values, loaded):
                 return
-            if torch.cosine_similarity(values.float(), loaded.float(), dim=0) > SIMILAR:
+            kept = values != 0  # Pruning sets the others to zero.
+            if torch.cosine_similarity(values[kept].float(), loaded[kept].float(), dim=0) > SIMILAR:
                 return
         if self.samples:
             raise InputError(self.problem)

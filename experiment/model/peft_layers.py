@@ -33,6 +33,13 @@ def adapter_parameters(layer: Any) -> set[Tensor]:
     return set(layer.parameters()) - set(layer.get_base_layer().parameters())
 
 
+def has_nonzero_lora(model: nn.Module) -> bool:
+    """Return whether one of the model's LoRA adapters adds anything to its layer's output."""
+    outputs = [part for _, layer in tuner_layers(model) for part in getattr(layer, "lora_B", {}).values()]
+    weights = [part if isinstance(part, Tensor) else getattr(part, "weight", None) for part in outputs]
+    return any(weight is not None and not weight.is_meta and weight.any() for weight in weights)
+
+
 def peft_configs(model: nn.Module) -> list[Any]:
     """Return the config of each adapter of the model."""
     return [

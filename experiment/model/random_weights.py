@@ -114,11 +114,12 @@ def require_trained_noise(unloaded: Sequence[UnloadedWeight], passes: DryPasses)
         )
 
 
-def require_learnable_tokens(passes: DryPasses) -> None:
+def require_learnable_tokens(patterns: Sequence[str], passes: DryPasses) -> None:
     """Raise InputError if a label is a token whose row of the frozen output layer is the mean of all rows.
 
     `resize_token_embeddings` gives that row to each new token. Its logit is then the mean of all logits, so
-    the token can never be more likely than by chance.
+    the token can never be more likely than by chance. That is meant if one of the `patterns` of
+    `train.frozen` matches only that layer.
     """
     model: Any = passes.model
     base: Any = without_adapters(model.module)
@@ -128,6 +129,8 @@ def require_learnable_tokens(passes: DryPasses) -> None:
         return
     if any(parameter.requires_grad for parameter in head.parameters()) or not isinstance(labels, Tensor):
         return
+    if any(set() < parameters_matching(model, pattern) <= {*head.parameters()} for pattern in patterns):
+        return
     rows = head.weight[:, :COMPARED_COLUMNS].float()
     distances = (rows - rows.mean(0)).norm(dim=1)
     new_tokens = (distances < NEAR_MEAN * distances.mean()).nonzero().flatten().tolist()
@@ -136,5 +139,6 @@ def require_learnable_tokens(passes: DryPasses) -> None:
         raise InputError(
             f"the labels have the added token {tokens[0]}, which the model could never learn to write, since "
             "its row of the output layer is untrained and frozen; with peft, list the added tokens under "
-            "`trainable_token_indices` for that layer, or the layer under `modules_to_save`"
+            "`trainable_token_indices` for that layer, or the layer under `modules_to_save`. If the token "
+            "need only be read, list the output layer under `train.frozen`"
         )

@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any
 
 from concern.config.plan import calls_in
-from concern.errors import UndeclaredError
-from data.loading.contents import all_datasets_in
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.measurers import is_metric
 from experiment.model.balancing import require_balancing_choice
@@ -40,10 +38,6 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
         loaders = [*setup.settings.data_loader.by_name().values()]
         for end_token in missing_end_tokens(loaders, setup.model):
             dry_checks.append(partial(require_end_token, end_token))
-        for loader in loaders:
-            for dataset in all_datasets_in(loader.dataset):
-                if key_request := getattr(dataset, "labrig_key_request", None):
-                    raise UndeclaredError(key_request)
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
         if config := config_with_padding(setup.model):
@@ -94,7 +88,7 @@ def list_learning_checks(setup: Setup) -> list[Callable[[DryPasses], None]]:
         if frozen := frozen_unloaded(model, setup.unloaded, settings.frozen):
             checks.append(partial(require_trained_noise, frozen))
         if config_with_padding(model) and has_library_loss(model) and not may_unfreeze:
-            checks.append(require_learnable_tokens)
+            checks.append(partial(require_learnable_tokens, settings.frozen))
     return checks
 
 

@@ -101,6 +101,15 @@ def test_a_lenient_load_in_a_constructor_must_load_something(project):
         assert train(loading(*states), loader).status == "finished"
     assert torch.nn.Module.load_state_dict is method
 
+    def with_new_part():
+        model = Attending()
+        model.new_part = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        for part in (model.new_part, model):
+            part.load_state_dict(state, strict=False)
+        return model
+
+    assert train({"class": with_new_part}, loader).status == "finished"
+
 
 def test_a_weight_that_the_file_lacks_stays_frozen_only_where_that_does_no_harm(saved):
     import transformers
@@ -157,7 +166,15 @@ def test_loaded_weights_are_not_overwritten_by_the_rest_of_the_construction(save
 
     with pytest.raises(InputError, match="loaded from `llama` was overwritten"):
         train(resetting(""), TEXTS)
-    for model in (resetting("model.layers.1"), resetting("", reloads=True)):
+
+    def pruned():
+        model = transformers.LlamaForCausalLM.from_pretrained("llama")
+        for weight in model.parameters():
+            weight.data *= weight.abs() >= weight.abs().quantile(0.9)
+        return model
+
+    pissa = lora(auto("CausalLM", "llama"), target_modules="all-linear", r=6, init_lora_weights="pissa")
+    for model in (resetting("model.layers.1"), resetting("", reloads=True), {"class": pruned}, pissa):
         assert train(model, TEXTS).status == "finished"
 
     train(lora(auto("CausalLM", "llama"), "q_proj"), TEXTS).module.save_pretrained("adapter")
@@ -166,6 +183,17 @@ def test_loaded_weights_are_not_overwritten_by_the_rest_of_the_construction(save
             train(lora(opened, "q_proj", "v_proj"), TEXTS)
     merged = {"class": lambda: peft.AutoPeftModelForCausalLM.from_pretrained("adapter").merge_and_unload()}
     assert train(lora(merged, "q_proj"), TEXTS).status == "finished"
+
+
+def test_a_masking_vector_that_the_file_lacks_may_stay_random(project):
+    import transformers
+
+    sizes = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, mask_time_prob=0, layerdrop=0, **sizes, **SIZES)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained("speech")
+    model = lora(auto("CTC", "speech", mask_time_prob=0.3), "q_proj")
+    sounds = {"dataset": [{"input_values": torch.arange(80.0).sin(), "labels": IDS}] * 2}
+    assert train(model, sounds).status == "finished"
 
 
 def test_an_added_token_among_the_labels_must_be_trained(saved):
@@ -182,4 +210,6 @@ def test_an_added_token_among_the_labels_must_be_trained(saved):
         train(lora({"class": resized}, "q_proj"), texts)
     trained = lora({"class": resized}, "q_proj", trainable_token_indices={"lm_head": [10, 11]})
     assert train(trained, texts).status == "finished"
+    only_read = {"data_loader": texts, "steps": 1, "scheduler": {"optimizer": "SGD"}, "frozen": ["*lm_head"]}
+    assert train(lora({"class": resized}, "q_proj"), None, train=only_read).status == "finished"
     assert train(lora({"class": resized}, "q_proj"), TEXTS).status == "finished"

@@ -144,10 +144,11 @@ def test_a_balancing_loss_is_left_out_only_by_choice(project):
     ids = torch.tensor(TEXTS[0])
     loader = {"dataset": [{"input_ids": ids, "labels": ids}] * 2}
     adapted = peft.get_peft_model(experts(), peft.LoraConfig(r=2, target_modules=["v_proj"]))
-    for model in (experts(router_aux_loss_coef=0.5), experts(), adapted):
+    for model in (experts(router_aux_loss_coef=0.5), experts()):
         with pytest.raises(InputError, match="`output_router_logits: true`"):
             train(model, loader)
-    assert train(experts(router_aux_loss_coef=0.0), loader).status == "finished"
+    for model in (experts(router_aux_loss_coef=0.0), adapted):
+        assert train(model, loader).status == "finished"
 
     model = experts(router_aux_loss_coef=0.5)
     model.save_pretrained("experts")
@@ -171,7 +172,7 @@ def test_a_balancing_loss_is_left_out_only_by_choice(project):
     assert train(classifier, {"dataset": [{"input_ids": ids, "labels": 1}] * 2}).status == "finished"
 
 
-def test_each_name_in_the_config_of_a_new_adapter_must_match(project):
+def test_a_name_in_the_config_of_a_new_adapter_must_not_just_miss_a_part(project):
     import peft
 
     def adapted(*layers, kind=peft.LoraConfig, **settings):
@@ -180,9 +181,8 @@ def test_each_name_in_the_config_of_a_new_adapter_must_match(project):
     loader = {"dataset": [{"x": torch.ones(3, 4)}] * 2}
     for model, message in (
         (adapted("attention", "haed"), r"has `haed`.*did you mean `head`"),
-        (adapted("head", "c_fc"), "`target_modules` has `c_fc`"),
-        (adapted("head", "c_fc", init_lora_weights="pissa"), "`target_modules` has `c_fc`"),
-        (adapted("head", "c_fc", kind=peft.LoHaConfig), "`target_modules` has `c_fc`"),
+        (adapted("head", "unreachd", init_lora_weights="pissa"), "`target_modules` has `unreachd`"),
+        (adapted("head", "unreachd", kind=peft.LoHaConfig), "`target_modules` has `unreachd`"),
         (adapted("head", modules_to_save=["atention"]), "`modules_to_save` has `atention`"),
         (adapted("head", "unreached", exclude_modules=["unreachd"]), "`exclude_modules` has `unreachd`"),
         (adapted("head", rank_pattern={"unreached": 1}), "`rank_pattern` has `unreached`"),
@@ -193,6 +193,26 @@ def test_each_name_in_the_config_of_a_new_adapter_must_match(project):
     # A trained adapter keeps the list that it was made with.
     result.module.peft_config["default"].target_modules.add("unreachd")
     assert train(result.module, loader).status == "finished"
+
+
+def test_one_list_of_names_serves_several_kinds_of_model_unless_it_misses_a_fused_layer(project):
+    import peft
+    import transformers
+
+    sizes = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "pad_token_id": 0}
+    targets = ["q_proj", "v_proj", "o_proj", "out_proj", "c_attn", "query", "dense", "fc1", "mixer"]
+    ids = torch.tensor(TEXTS[0])
+
+    def trained(config):
+        others = {"exclude_modules": ["vision_tower"], "modules_to_save": ["lm_head", "wte"]}
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, **others))
+        return train(model, {"dataset": [{"input_ids": ids, "labels": ids}] * 2})
+
+    assert trained(transformers.LlamaConfig(**sizes)).status == "finished"
+    with pytest.raises(InputError, match=r"has `q_proj`.*did you mean `qkv_proj`"):
+        trained(transformers.Phi3Config(**sizes))
 
 
 def test_labels_are_never_shifted_twice_unless_that_is_declared(project):

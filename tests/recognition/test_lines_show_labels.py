@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 from fontTools.ttLib import TTFont
 from fontTools.ttLib.tables._g_l_y_f import Glyph
-from torch import nn
 
-import labrig
 from concern.errors import InputError
 from concern.imaging.direction import printed_order
 from data.recognition.cropped import CroppedLines
@@ -17,12 +15,6 @@ from data.recognition.typeface import Typeface, draw_glyph
 from data.recognition.words import is_word_list
 from tests.recognition.test_data import DEJAVU
 from tests.support import write
-
-
-class Brightness(nn.PReLU):
-    def forward(self, batch, training=True):
-        output = super().forward(batch["image"].float())
-        return (output.mean(), output) if training else output
 
 
 def rendered_texts(folder, text, **keys):
@@ -95,7 +87,7 @@ def test_boxes_that_start_anywhere_are_cut_out_upright(caplog):
 
 
 @pytest.mark.parametrize(("sideways", "turns"), [("down", 3), ("up", 1)])
-def test_a_tall_box_whose_corners_show_no_direction_is_turned_as_declared(sideways, turns):
+def test_a_tall_box_whose_corners_show_no_direction_is_turned_as_declared(sideways, turns, caplog):
     boxes = [("a long line", turns, turns), ("STOP", 0, 0), ("1", 0, 0), ("its own way", -turns % 4, 0)]
     with pytest.raises(InputError, match=r"1 of 4 regions are tall, such as .*region 1.*`sideways: down`"):
         turns_of_crops(boxes)
@@ -103,21 +95,7 @@ def test_a_tall_box_whose_corners_show_no_direction_is_turned_as_declared(sidewa
     assert turns_of_crops(boxes, sideways=sideways, jitter=0.001) == [0] * 4
     assert turns_of_crops(boxes, sideways="unturned") == [turns, 0, 0, 0]
     assert turns_of_crops(boxes[:2] + [boxes[1]] * 8) == [turns] + [0] * 9
-
-
-def test_one_tall_box_among_many_stops_training_until_its_direction_is_declared(project):
-    box = {"poly": [(0, 0), (60, 0), (60, 20), (0, 20)], "text": "abc"}
-    tall = {"poly": [(0, 0), (20, 0), (20, 60), (0, 60)], "text": "cab"}
-    pages = [{"image": np.zeros((64, 64, 3), np.uint8), "lines": [tall, *[box] * 19]}]
-
-    def train(**keys):
-        loader = {"dataset": CroppedLines(pages, **keys), "batch_size": 2}
-        training = {"data_loader": loader, "scheduler": {"optimizer": "SGD"}, "steps": 1}
-        return labrig.load({"structure": {"builder": {"model": Brightness()}}, "train": training}).train()
-
-    with pytest.raises(InputError, match=r"1 of 20 regions are tall.*`sideways: down`"):
-        train()
-    assert train(sideways="down").step == 1
+    assert "1 of 10 regions are tall" in caplog.text
 
 
 def test_the_name_of_a_class_is_not_learnt_as_a_transcription():
