@@ -4,10 +4,12 @@ A hook that gets its attributes back believes that its earlier work on the model
 """
 
 import gc
+from inspect import ismethod
 from typing import Any
 
 from torch import nn
 
+from concern.code_origin import is_labrig_class
 from concern.masking import mask
 from concern.secrets import is_secret
 
@@ -78,7 +80,12 @@ class ModelAttributes:
         values = [value for module in self.model.modules() for value in vars(module).values()]
         holders = values + gc.get_referents(*self.model.parameters())  # No attribute lists a tensor's hooks.
         items = [item for holder in holders if isinstance(holder, dict) for item in holder.values()]
-        return sum(map(callable, values + items))
+        return sum(map(is_foreign_function, values + items))
+
+
+def is_foreign_function(value: Any) -> bool:
+    """Return whether this can be called, and is no method of labrig's, such as one that sends gradients."""
+    return callable(value) and not (ismethod(value) and is_labrig_class(type(value.__self__)))
 
 
 def object_ids(module: nn.Module) -> list[int]:
