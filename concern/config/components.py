@@ -52,7 +52,7 @@ class ComponentChecker:
         component = self.find_component(name, component_types, path)
         if component is None:
             for key, entry in node.entries.items():  # The components inside it can still be checked.
-                self.check_value(entry.node, (ANYTHING,), (*path, key))
+                self.check_value(entry.node, (ANYTHING,), (*path, key), ())
             self.report.failure_count += 1
             return Broken(name.origin)
         expected_type = self.choose_component_type(component, component_types, name, path)
