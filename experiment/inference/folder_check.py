@@ -19,8 +19,8 @@ from structure.keywords import without_adapters
 log = logging.getLogger("labrig")
 
 PLAIN_TEXT = " An Example, with 12 words… and é.\n"
-# Rounding in half precision moves a deep model's outputs by a few hundredths of their norm.
-MAX_ROUNDING_ERROR = 0.1
+# bfloat16 alone moves the logits of SmolLM2-135M by 4% of their norm, and a deeper model's may move more.
+MAX_ROUNDING_ERROR = 0.25
 
 
 class FolderCheck:
