@@ -227,6 +227,8 @@ def compare_memory(name: str, scale: float) -> None:
     for side in ("labrig", "Trainer"):
         with multiprocessing.get_context("forkserver").Pool(1) as pool:  # It inherits no peak from here.
             peaks.append(pool.apply(peak_memory, (side, name, length)))
+            pool.close()
+            pool.join()
     print(
         f"peak memory at {length} tokens, over transformers' Trainer: {peaks[0] / peaks[1]:.2f}× "
         f"({peaks[0]:.2f} GiB and {peaks[1]:.2f} GiB)  target 0.5"

@@ -25,6 +25,11 @@ def set_malloc_limits(mmap_from: int, trim_from: int) -> None:
         mallopt(M_TRIM_THRESHOLD, trim_from)
 
 
+def return_large_blocks_at_once() -> None:
+    """Have glibc return each freed allocation of 4 MiB or more, which costs some time and lowers the peak."""
+    set_malloc_limits(mmap_from=4 << 20, trim_from=64 << 20)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Turn Python's garbage collector off for the block.

@@ -12,6 +12,7 @@ from concern.shards import full_tensor, is_sharded
 from experiment.model.weights import first_few
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}  # Larger dtypes are viewed as int32.
+SUMMED_AT_ONCE = 1 << 22
 
 
 def checksum(tensor: Tensor) -> list[int]:
@@ -25,7 +26,9 @@ def checksum(tensor: Tensor) -> list[int]:
     integers = full_tensor(tensor).detach().contiguous().view(-1).view(integer_dtype)
     # The sums of subsets also detect values that have changed places.
     parts = (integers, integers[::3], integers[::7], integers[: len(integers) // 2])
-    return [len(integers), *(int(part.sum(dtype=torch.int64)) for part in parts)]
+    # A sum first copies its values as int64, so a large tensor is summed in pieces.
+    sums = (sum(piece.sum(dtype=torch.int64) for piece in part.split(SUMMED_AT_ONCE)) for part in parts)
+    return [len(integers), *map(int, sums)]
 
 
 def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from concern.code_origin import is_library_instance
 from concern.errors import InputError
+from concern.memory import return_large_blocks_at_once
 from experiment.model.blocks import choose_blocks
 from experiment.model.modes import keeps_statistics
 
@@ -30,6 +31,8 @@ def activation_checkpointing(model: nn.Module, patterns: bool | Sequence[str]) -
     modules = choose_blocks(model, patterns, "activation_checkpointing")
     if patterns is True and not modules:
         raise InputError("`activation_checkpointing`: the model has no repeated blocks; list modules by name")
+    if modules and all(parameter.is_cpu for parameter in model.parameters()):
+        return_large_blocks_at_once()  # The kept inputs would otherwise leave the freed activations as holes.
     with ExitStack() as stack:
         for module in modules:
             stack.callback(restore_forward, module, vars(module).get("forward"))

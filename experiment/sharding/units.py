@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from concern.errors import InputError
-from concern.memory import set_malloc_limits
+from concern.memory import return_large_blocks_at_once
 from concern.shards import is_sharded, local_shard
 from experiment.distributed.group import Group
 from experiment.model.blocks import count_parameters, describe_blocks
@@ -23,7 +23,6 @@ from experiment.sharding.settings import Sharding
 log = logging.getLogger("labrig")
 
 LARGE_MODEL_PARAMETERS = 10_000_000  # A larger model gets a warning if most parameters are in no block.
-MMAP_THRESHOLD_BYTES = 4 << 20  # On a CPU, an allocation this large returns to the system when it is freed.
 
 
 class Root(nn.Module):
@@ -72,7 +71,7 @@ def shard_model(
     if device.type == "cpu":
         # Each all-gather of a block allocates a large buffer, and glibc reuses little of that memory once it
         # is freed.
-        set_malloc_limits(mmap_from=MMAP_THRESHOLD_BYTES, trim_from=16 * MMAP_THRESHOLD_BYTES)
+        return_large_blocks_at_once()
     root = Root(model)
     scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP cannot shard them.
     policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype else None)
