@@ -102,7 +102,8 @@ class Inheritance:
     def inherited(self, call: Call, parent_call: Call) -> Iterator[Override]:
         """Yield an override for each plain argument of the parent's call that the user has not set."""
         for key, value in parent_call.arguments.items():
-            own_value, is_chosen = call.arguments.get(key), self.is_chosen(call.nodes.get(key))
+            own_value: Any = call.arguments.get(key)
+            is_chosen = self.is_chosen(call.nodes.get(key))
             if are_alike(own_value, value):
                 yield from self.inherited(own_value, value)
             elif key != NAME and is_plain(value) and value != own_value and not is_chosen:

@@ -101,10 +101,10 @@ def attend_by_block(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: BlockDiagonal, **options: Any
 ) -> Tensor:
     """Return `scaled_dot_product_attention` under a BlockDiagonal mask, with one call for each block."""
-    parts = [tensor.split(attn_mask.lengths, dim=2) for tensor in (query, key, value)]
-    outputs = [
-        scaled_dot_product_attention(*inputs, **options | {"attn_mask": block, "is_causal": block is None})
-        for *inputs, block in zip(*parts, attn_mask.blocks, strict=True)
-    ]
+    queries, keys, values = (tensor.split(attn_mask.lengths, dim=2) for tensor in (query, key, value))
+    outputs = []
+    for index, block in enumerate(attn_mask.blocks):
+        options |= {"attn_mask": block, "is_causal": block is None}
+        outputs.append(scaled_dot_product_attention(queries[index], keys[index], values[index], **options))
     # The caller wants the tokens before the heads in memory, which so takes no second copy.
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)

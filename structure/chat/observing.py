@@ -14,7 +14,7 @@ from concern.restoring import dry_running
 from structure.chat.attention import MaskMaker, making_masks
 from structure.chat.head import LogitTransform, replacing_forward
 from structure.chat.layouts import Batch, ModelCall
-from structure.chat.scorer import TokenScorer, run_model
+from structure.chat.scorer import TokenScorer, head_of, run_model
 from structure.joined import switch_to_eval
 from structure.keywords import without_adapters
 
@@ -66,7 +66,7 @@ class Probe:
         self.first, self.other_first, self.second = tokens.split(LENGTH)
         self.indices = torch.arange(LENGTH, device=tokens.device)
         self.alone = self.hidden_of(self.plain_call(self.second))
-        self.head_outputs = without_adapters(module).get_output_embeddings()(self.alone)
+        self.head_outputs = head_of(module)(self.alone)
         dtypes = {
             tensor.dtype for tensor in (*module.parameters(), self.head_outputs) if tensor.is_floating_point()
         }
@@ -129,7 +129,7 @@ class Probe:
 
         The head's output is replaced by known values, to see what the model makes of them.
         """
-        head = without_adapters(self.module).get_output_embeddings()
+        head = head_of(self.module)
         outputs = self.head_outputs.float()
 
         def logits_for(values: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from concern.errors import InputError
 from concern.shards import is_sharded
 from structure.chat.head import (
     LogitTransform,
@@ -46,8 +47,7 @@ class TokenScorer:
             if self.transform is None:
                 values = log_probabilities_from(output.logits[0], wanted_targets)
             else:
-                head = without_adapters(module).get_output_embeddings()
-                values = chunked_log_probabilities(head, self.transform, hidden, wanted_targets)
+                values = chunked_log_probabilities(head_of(module), self.transform, hidden, wanted_targets)
             scores = values if call.places is None else scores.index_put((call.places,), values)
             if isinstance(output.get("aux_loss"), Tensor):
                 router_losses.append(output["aux_loss"])
@@ -60,6 +60,12 @@ class TokenScorer:
         if self.attention == "sdpa" and batch["input_ids"].is_cpu and not self.prefers_rows:
             return as_one_row(batch)
         return as_rows(batch, self.attention)
+
+
+def head_of(module: Any) -> nn.Module:
+    """Return the layer that turns a causal language model's hidden states into its logits."""
+    base: Any = without_adapters(module)
+    return base.get_output_embeddings()
 
 
 def run_model(module: Any, call: ModelCall, has_logits: bool = False) -> tuple[Tensor, Any]:
@@ -75,7 +81,11 @@ def run_model(module: Any, call: ModelCall, has_logits: bool = False) -> tuple[T
         return forward(head_inputs[-1][None] if has_logits else hidden[:1, :1].detach())
 
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(base.forward).parameters else {}
-    with call.masks, replacing_forward(base.get_output_embeddings(), on_wanted_positions):
+    with call.masks, replacing_forward(head_of(module), on_wanted_positions):
         output = module(**call.keywords, **no_cache)
-    (hidden,) = head_inputs
-    return hidden, output
+    if len(head_inputs) != 1:
+        raise InputError(
+            f"{type(base).__name__} does not call its head just once, so labrig cannot choose the positions "
+            "that get logits; train it with the builder's `call: keywords` instead"
+        )
+    return head_inputs[0], output
