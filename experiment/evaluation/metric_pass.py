@@ -19,6 +19,7 @@ from concern.errors import InputError
 from concern.tables import score_table
 from experiment.evaluation.ignored_class import leave_out_ignored_class
 from experiment.evaluation.logits import guard_logits, may_change_output
+from experiment.evaluation.mean_precision import correct_mean_precision
 from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of, tracks_extremes
 from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget, groups_by_query
 from experiment.evaluation.values import as_floats
@@ -73,6 +74,7 @@ class MetricPass:
         self.guards = {name: guard_logits(metric, forbids_logits) for name, metric in self.metrics.items()}
         for metric in self.metrics.values():
             leave_out_ignored_class(metric)
+            correct_mean_precision(metric)
         self.modes: dict[str, Mode] = {}
         self.extremes: dict[str, Mode] = {}
         self.tables: Scores = {}
