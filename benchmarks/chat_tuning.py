@@ -171,10 +171,12 @@ def compare_epochs(recipe: str, name: str, scale: float) -> None:
         recipe, [min(400, round(scale * rng.lognormvariate(4, 0.8))) for _ in range(CONVERSATIONS)]
     )
 
+    first_epochs = []
+
     def time_labrig() -> float:
-        """Time the second epoch. The first has a run's one-off checks, which a real epoch would dwarf."""
+        """Return the second epoch's time. The first is kept apart, since it has the run's one-off checks."""
         train_with_labrig(recipe, name, {"hooks": [clock := Clock()], "train.epochs": 2})
-        print(f"labrig's first epoch took {clock.seconds[0]:.1f} s, and its second {clock.seconds[1]:.1f} s")
+        first_epochs.append(clock.seconds[0])
         return clock.seconds[1]
 
     def time_trl(settings: dict[str, Any]) -> float:
@@ -192,10 +194,10 @@ def compare_epochs(recipe: str, name: str, scale: float) -> None:
         for label in rng.sample(list(timers), len(timers)):
             times[label].append(timers[label]())
     for label in list(timers)[1:]:
-        pairs = list(zip(times["labrig"], times[label], strict=True))
-        report(
-            f"an epoch of {recipe}, over TRL with {label}", pairs, "0.5" if label == "its defaults" else "1"
-        )
+        target = "0.5" if label == "its defaults" else "1"
+        for epoch, seconds in (("first", first_epochs), ("second", times["labrig"])):
+            pairs = list(zip(seconds, times[label], strict=True))
+            report(f"the {epoch} epoch of {recipe}, over TRL's first with {label}", pairs, target)
 
 
 def peak_memory(side: str, name: str, length: int) -> float:

@@ -84,9 +84,8 @@ class BlockDiagonal(Tensor):
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention and len(args) == 3:
             return attend_by_block(*args, **kwargs)
-        needs_values = (
-            getattr(func, "__name__", None) != "__get__"
-        )  # That reads an attribute, such as `shape`.
+        # `__get__` only reads an attribute, such as `shape`.
+        needs_values = getattr(func, "__name__", None) != "__get__"
 
         def plain(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, BlockDiagonal):
