@@ -13,7 +13,9 @@ from concern.tensors import is_identical
 from experiment.inference.converting import silenced
 from experiment.inference.outside import open_pretrained
 from experiment.inference.preprocessors import published_preprocessors, tokenizer_among
+from experiment.model.peft_layers import tuner_layers
 from experiment.model.weights import first_few
+from structure.keywords import without_adapters
 
 CONFIG_FILE = "adapter_config.json"
 # These settings of a transformers config do not change what a model of a given class computes.
@@ -71,12 +73,13 @@ def difference_from_base(
 ) -> str | None:
     """Return why loading the adapter in `folder` onto the published base does not reproduce `model`.
 
-    The result is a phrase for a message, or None if the trained PeftModel `model` is reproduced. The export
+    The result is a phrase for a message, or None if the trained model `model` is reproduced. The export
     uses it to decide whether to include the base model too. `name` and `revision` identify the published
     base, which is loaded with default arguments, as the adapter's user will load it. `preprocessors` are the
     run's tokenizer and processors.
     """
-    base = model.get_base_model()
+    base: Any = without_adapters(model)
+    adapter_name = None if base is model else model.active_adapters[0]
     if not name:
         return "it was not loaded from files"
     try:
@@ -87,11 +90,11 @@ def difference_from_base(
                 published_config, "quantization_config"
             ):
                 return f"it is quantised differently from {name}"
-            reopened = open_pretrained(type(base), str(folder), model.active_adapters[0])
+            reopened = open_pretrained(type(base), str(folder), adapter_name)
             published_tokenizer = tokenizer_among(published_preprocessors(name, revision))
     except Exception as error:  # A head or an embedding of another size can raise any kind of error.
         return f"the adapter does not open on {name} as it is ({type(error).__name__})"
-    if settings := sorted(set(differing_settings(base, reopened.get_base_model()))):
+    if settings := sorted(set(differing_settings(base, without_adapters(reopened)))):
         return f"it differs from {name} in {first_few(settings)}"
     if weights := differing_weights(model, reopened):
         return f"it differs from {name} in {len(weights)} of its weights, such as {weights[0]}"
@@ -142,13 +145,23 @@ def effective_settings(settings: Any) -> Any:
 
 
 def remove_adapters(model: Any) -> Any:
-    """Remove all adapters from a PeftModel, in place and without merging them, and return its base model."""
+    """Remove all adapters from a model, in place and without merging them, and return its base model.
+
+    `model` is a PeftModel, or a model of transformers that holds its adapters itself.
+    """
     import peft
 
-    base = model.get_base_model()
+    base: Any = without_adapters(model)
     for name, module in list(base.named_modules(remove_duplicate=False)):
         # The trained copy of such a module belongs to the adapter, so the base gets the original back.
         if isinstance(module, peft.utils.ModulesToSaveWrapper):
             parent, _, child = name.rpartition(".")
             setattr(base.get_submodule(parent), child, module.original_module)
-    return base if model.active_peft_config.is_prompt_learning else model.unload()
+    if base is not model:
+        return base if model.active_peft_config.is_prompt_learning else model.unload()
+    base.delete_adapter(list(base.peft_config))
+    for name, layer in reversed(list(tuner_layers(base))):
+        base.set_submodule(name, layer.get_base_layer())
+    # `load_adapter` leaves the adapter file's naming here, which `save_pretrained` would give to the base.
+    base._weight_conversions = None
+    return base

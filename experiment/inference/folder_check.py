@@ -107,8 +107,7 @@ class FolderCheck:
                     raise RunError(
                         f"the exported model's `{name}` {problem}, so nothing was written. The run's model "
                         "has something that `save_pretrained` does not write, such as a replaced layer, a "
-                        "hook, a second active adapter, or a changed base under `add_adapter` (use "
-                        "`peft.get_peft_model`); export to .onnx, .pt2 or .safetensors"
+                        "hook or a second active adapter; export to .onnx, .pt2 or .safetensors"
                     )
                 largest = max(largest, largest_difference(outputs[name], expected))
         where = "In a new process"

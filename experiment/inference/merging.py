@@ -96,13 +96,9 @@ def on_plain_base(model: Any) -> Any:
     with tempfile.TemporaryDirectory() as scratch, silenced():
         if isinstance(model, peft.PeftModel):
             adapters.save_adapters(model, Path(scratch))
-            base = adapters.remove_adapters(model)
         else:
-            base = model
-            base.save_pretrained(scratch)
-            base.delete_adapter(list(base.peft_config))
-            for name, layer in reversed(list(tuner_layers(base))):
-                base.set_submodule(name, layer.get_base_layer())
+            model.save_pretrained(scratch)
+        base = adapters.remove_adapters(model)
         if getattr(base, "is_quantized", False):
             dequantize(base)
         adapters.name_base(Path(scratch), "", is_final=True)

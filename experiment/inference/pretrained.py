@@ -114,7 +114,8 @@ def write_pretrained(
         (folder / f"{FACTS_ENTRY}.json").write_text(facts_text)
         if base is model:
             save_model(model, preprocessors, folder)
-            adapters.name_base(folder, origin.name, origin.revision)  # transformers can hold adapters too.
+        # A model of transformers can hold an adapter itself, and then saves only that.
+        if base is model and not (folder / adapters.CONFIG_FILE).exists():
             summary = check.run(folder, process)
         elif hasattr(base, "from_pretrained"):
             add_end_tokens(base, generation.get("eos_token_id", []))
@@ -126,7 +127,7 @@ def write_pretrained(
         else:
             summary = check.run_opened(save_without_base(trained.config, model, folder))
         update_generation_files(folder, generation)
-    parts = ["the model" if base is model else "the adapter"]
+    parts = ["the adapter" if (path / adapters.CONFIG_FILE).exists() else "the model"]
     parts += [f"its {kind_of(preprocessor)}" for preprocessor in preprocessors]
     if class_names:
         parts.append(f"the names of its {len(class_names)} classes")
@@ -296,13 +297,14 @@ def update_generation_files(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 def save_with_base(model: Any, preprocessors: Sequence[Any], origin: Origin, folder: Path) -> str | None:
-    """Write a PeftModel's adapter into `folder`, and return the name of its base's subfolder, or None.
+    """Write a model's adapter into `folder`, and return the name of its base's subfolder, or None.
 
     The base is written only if the model at `origin` is not the one that training used. The adapter is then
-    taken out of `model`.
+    taken out of `model`. If that is no PeftModel, `save_model` must have written its adapter already.
     """
-    adapters.save_adapters(model, folder)
-    save_companions(model.get_base_model(), preprocessors, folder)
+    if without_adapters(model) is not model:
+        adapters.save_adapters(model, folder)
+    save_companions(without_adapters(model), preprocessors, folder)
     adapters.name_base(folder, origin.name, origin.revision)
     difference = adapters.difference_from_base(model, folder, origin.name, origin.revision, preprocessors)
     if not difference:

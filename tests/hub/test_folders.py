@@ -283,6 +283,23 @@ def test_an_averaged_model_and_an_adapter_that_transformers_holds(tiny, wrapper)
     assert_opens_as(result.module)
 
 
+@pytest.mark.parametrize(
+    "change", ["model.resize_token_embeddings(18)", "model.transformer.ln_f.bias.data += 1"]
+)
+def test_an_adapter_that_transformers_loaded_keeps_its_changed_base(tiny, change):
+    add_parts(f"""
+        def adapted(model) -> torch.nn.Module:
+            {change}
+            model.load_adapter("adapter", is_trainable=True)
+            return model
+    """)
+    tiny(*SHORT, "lora.modules_to_save=[ln_1]").train().module.save_pretrained("adapter")
+    result = tiny(*SHORT, "structure.builder.model={class: adapted, model: ^pretrained}").train()
+    for flags in [], ["--merge"]:
+        export(result, *flags)
+        assert_opens_as(result.module)
+
+
 def test_only_an_earlier_export_is_replaced(tiny):
     result = tiny(*SHORT).train()
     before = contents("gpt")
