@@ -24,7 +24,7 @@ def line_of(text):
     return line
 
 
-def write_recognizer(name, characters="é\n字", width="w"):
+def write_recognizer(name, characters="é\n字", width="w", space_logit=0):
     """Its classes are the blank, the two letters and the space. A frame compares red with green."""
     weight = np.zeros((4, 3, 48, 8), np.float32)
     weight[1, 2, :22] = weight[2, 1, :22] = 0.2
@@ -36,7 +36,7 @@ def write_recognizer(name, characters="é\n字", width="w"):
         helper.make_node("Softmax", ["frames"], ["y"], axis=2),
     ]
     shapes = ["n", 3, "h", width], ["n", "frames", 4]
-    return write_graph(name, nodes, weight, [6, 0, 0, 0], shapes, {"character": characters})
+    return write_graph(name, nodes, weight, [6, 0, 0, space_logit], shapes, {"character": characters})
 
 
 def write_detector(name):

@@ -174,3 +174,10 @@ def test_what_is_no_whole_recognizer_is_refused(trained):
     for model, dictionary, told in refused:
         with pytest.raises(InputError, match=told):
             open_recognizer(str(model), dictionary)
+
+
+@pytest.mark.parametrize(("space_logit", "text"), [(4, "é é 字"), (2, "éé字")])
+def test_a_paddle_recognizers_space_need_not_beat_the_blank(project, space_logit, text):
+    """Between the letters, the blank is the likeliest class, and the space has 12% or 2%."""
+    recognizer = open_recognizer(write_recognizer("paddle.onnx", space_logit=space_logit))
+    assert recognizer.read_line_image(line_of("éé字")).text == text

@@ -17,6 +17,9 @@ from experiment.tasks.recognition.recognizer import Recognizer
 DEFAULT_HEIGHT = 48  # This is the line height since PP-OCRv3. Earlier files have a static height.
 MIN_WIDTH = 320  # The models are trained on lines that are padded to this width.
 LOG_EPSILON = 1e-30
+# Between words, the models often rate the CTC blank above the space. Within a word, a space is seldom
+# this likely. The value was chosen on lines of training receipts and on rendered English.
+MIN_SPACE_PROBABILITY = 0.05
 MAX_DICTIONARY_BYTES = 16 << 20
 
 
@@ -63,7 +66,16 @@ class PaddleRecognizer(Recognizer):
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
         padding = [(0, 0), (0, 0), (0, 0), (0, max(MIN_WIDTH - width, 0))]
         (probabilities,) = self.session.run_images(np.pad(pixels, padding))
+        if self.alphabet[-1] == " ":
+            restore_spaces(probabilities)
         return np.log(probabilities + LOG_EPSILON)
+
+
+def restore_spaces(probabilities: np.ndarray) -> None:
+    """Turn each blank frame that may well be a space into a space, which is the last class, in place."""
+    is_space = (probabilities.argmax(axis=1) == 0) & (probabilities[:, -1] > MIN_SPACE_PROBABILITY)
+    probabilities[is_space, -1] += probabilities[is_space, 0]
+    probabilities[is_space, 0] = 0
 
 
 def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> list[str]:
