@@ -30,7 +30,7 @@ from benchmarks.harness import report, scratch_project
 from data.chat.datasets import Conversations, Preferences
 
 PARTS = ("losses", "epoch", "memory")
-STEPS, ROUNDS, CONVERSATIONS, LONG_ROW = 30, 3, 16, 4096
+STEPS, ROUNDS, CONVERSATIONS, LONG_ROW = 30, 3, 32, 4096
 RATES = {"sft": 2e-4, "dpo": 1e-5}
 WORDS = " ".join(topics.values()).split()  # This is the English text of Python's manual.
 NO_CHECKPOINTING = {"activation_checkpointing": False}
