@@ -15,6 +15,7 @@ from experiment.model.forward import autocast
 from experiment.model.idle_parts import TrainingPlan, require_learning_parts
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
 from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
+from experiment.model.left_padding import pads_left, require_harmless_left_padding
 from experiment.model.padding import config_with_padding, require_known_padding
 from experiment.model.parameters import parameters_matching
 from experiment.model.peft_layers import has_peft_layers, peft_configs
@@ -46,6 +47,8 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
                 is_declared = any("output_router_logits" in call.arguments for call in calls)
                 dry_checks.append(partial(require_balancing_choice, config, is_declared))
             dry_checks.append(partial(require_known_padding, loaders))
+            if pads_left(loaders):
+                dry_checks.append(require_harmless_left_padding)
         if has_library_loss(setup.model) and has_usual_step(setup):
             dry_checks += [require_fitting_problem_type, require_single_shift]
         dry_checks += list_learning_checks(setup)

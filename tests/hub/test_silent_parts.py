@@ -105,7 +105,8 @@ def test_a_decoder_never_classifies_a_text_by_its_padding(project):
     alone = [result.module.eval()(**pad([sample])).loss.item() for sample in samples]
     assert result.scores["dev"]["loss"] == pytest.approx(sum(alone) / 4)
     tokenizer.padding_side = "left"  # The last token is then never padding.
-    assert train(classifier(3), batched).status == "finished"
+    fixed = transformers.DataCollatorWithPadding(tokenizer, padding="max_length", max_length=5)
+    assert train(classifier(3), batched | {"collect_fn": fixed}).status == "finished"
 
 
 class Attending(torch.nn.Module):
