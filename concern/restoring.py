@@ -74,6 +74,8 @@ class ModelSnapshot:
                 parameters.append(local_shard(value))
             elif is_plain_tensor(value):
                 self.restorers.append(partial(restore_tensor, value, value.detach().clone()))
+            else:  # An 8-bit weight's first pass moves its scales from its attributes to its layer's.
+                self.remember_object(value)
         self.remember_parameters(parameters)
 
     def is_part_of_model(self, value: Any) -> bool:

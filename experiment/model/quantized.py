@@ -1,7 +1,8 @@
 """Saving and loading a model with bitsandbytes' quantised layers, as in QLoRA.
 
 A 4-bit layer's state dict has the packed weight under `weight`, and its quantisation scales under keys such
-as `weight.absmax`. The layer's own `load_state_dict` restores the weight but not the scales.
+as `weight.absmax`. The layer's own `load_state_dict` restores the weight but not the scales. An 8-bit
+layer has a scale for each row, under `SCB`.
 """
 
 import copy
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from concern.code_origin import is_library_instance
@@ -76,19 +78,17 @@ def load_quantization(model: nn.Module, weights: dict[str, Any]) -> dict[str, An
 
 
 def quantize_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return the saved weights, with each float tensor quantised to 4 bits if the model's own weight is.
+    """Return the saved weights, with each float tensor quantised to 4 or 8 bits if the model's own weight is.
 
     A model that was trained without quantisation can thus be the base of a QLoRA run.
     """
-    converted_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    converted_weights = with_8_bits_like_model(model, weights)
     layers = {id(layer.weight): layer for layer in layers_of(model, "Linear4bit")}
-    conv_class = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     for name, weight in packed_weights(model).items():
-        state, values = weight.quant_state, weights.get(name)
+        state, values = weight.quant_state, converted_weights.get(name)
         if values is None or not values.is_floating_point():
             continue
-        # GPT-2's Conv1D keeps its weight transposed. transformers notes which class each layer replaced.
-        if conv_class and getattr(layers.get(id(weight)), "source_cls", None) is conv_class:
+        if is_transposed(layers.get(id(weight))):
             values = values.T
         if values.shape == state.shape:
             converted_weights[name], new_state = sys.modules["bitsandbytes.functional"].quantize_4bit(
@@ -101,3 +101,34 @@ def quantize_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, 
             scales = new_state.as_dict(packed=True)
             converted_weights.update({f"{name}.{key}": value for key, value in scales.items()})
     return converted_weights
+
+
+def with_8_bits_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Return the saved weights, converted to or from 8 bits where only they or only the model have those.
+
+    The shapes are the same, so loading would otherwise just cast between floats and integers.
+    """
+    converted_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    if LIBRARY not in sys.modules and not any(name.endswith(".SCB") for name in weights):
+        return converted_weights
+    layers = {id(getattr(layer, "weight", None)): layer for layer in model.modules()}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        layer, values, prefix = layers.get(id(weight)), weights.get(name), name.removesuffix("weight")
+        if layer is None or values is None:
+            continue
+        if is_library_instance(layer, LIBRARY, "Linear8bitLt") and weight.dtype == torch.int8:
+            if values.is_floating_point():
+                rows = (values.T if is_transposed(layer) else values).to(weight.device, torch.half)
+                quantize = sys.modules["bitsandbytes.functional"].int8_vectorwise_quant
+                converted_weights[name], converted_weights[f"{prefix}SCB"], _ = quantize(rows.contiguous())
+        elif f"{prefix}SCB" in weights:
+            rows = values * converted_weights.pop(f"{prefix}SCB")[:, None] / 127
+            converted_weights[name] = rows.T if is_transposed(layer) else rows
+            converted_weights.pop(f"{prefix}weight_format", None)
+    return converted_weights
+
+
+def is_transposed(layer: Any) -> bool:
+    """Return whether a layer is GPT-2's Conv1D, whose weight is transposed, or has replaced one."""
+    conv_class = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return getattr(layer, "source_cls", type(layer)) is conv_class

@@ -4,11 +4,12 @@ import logging
 import math
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from concern.code_origin import is_library_instance
 from concern.errors import InputError
 from concern.restoring import dry_running
 from structure.chat.attention import MaskMaker, making_masks
@@ -37,6 +38,10 @@ def observe_scorer(module: Any, prefers_rows: bool, device: torch.device) -> Tok
     tokens = torch.linspace(0, vocabulary_size - 1, 3 * LENGTH + 2, device=device).long()[1:-1]
     with dry_running([module], device), torch.no_grad():
         switch_to_eval(module, only_leaves=False)
+        for layer in module.modules():
+            # Which columns an 8-bit layer leaves unrounded depends on all the tokens, even on later ones.
+            if is_library_instance(layer, "bitsandbytes.nn", "Linear8bitLt"):
+                cast(Any, layer).state.threshold = 0.0
         probe = Probe(module, tokens)
         if not probe.is_causal():
             raise InputError(
