@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from concern.code_origin import is_library_instance
 from concern.errors import InputError
 from concern.shards import place_like
-from experiment.model.quantized import packed_weights
+from experiment.model.quantized import layers_of, packed_weights
 from structure.joined import users_module
 
 # These patterns match the name segments that peft inserts into the keys of a state dict.
-WRAPPER_PART = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
+WRAPPER_PART = re.compile(r"(?<![^.])((token_adapter\.)?base_layer|original_module|modules_to_save\.[^.]+)\.")
 MODEL_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
 ADAPTER_KEY = re.compile(r"(^|\.)(base_layer|modules_to_save|prompt_encoder)\.")
 # These values of `init_lora_weights` move a part of the base's weights into the adapter.
@@ -119,6 +119,8 @@ def merged_weights(model: nn.Module) -> dict[str, Any]:
         raise InputError("a learnt prompt is no change of the weights")
     if packed_weights(model):
         raise InputError("merging would round the adapters to 4 bits")
+    if any(layers_of(model, "Linear8bitLt")):
+        raise InputError("merging would round the adapters to 8 bits")
     for _, layer in list(tuner_layers(model)):
         try:
             layer.merge()
@@ -138,10 +140,11 @@ def with_neutral_adapters(model: nn.Module, weights: dict[str, Any]) -> dict[str
     """Return `weights`, completed so that the model's untrained adapters have no effect once they are loaded.
 
     This is for fine-tuning with new adapters from saved base weights. DoRA's magnitudes are initialised to
-    the norms of the base weights, so they are recomputed here from the weights to be loaded. Raise InputError
-    if the adapters were initialised from the base weights that loading will replace, as PiSSA's are.
+    the norms of the base weights, and trainable tokens to their rows, so both are taken here from the weights
+    to be loaded. Raise InputError if the adapters were initialised from the base weights that loading will
+    replace, as PiSSA's are.
     """
-    magnitudes = {}
+    neutral = {}
     replaces_base = False
     for name, layer in tuner_layers(model):
         base_weight = weights.get(f"{name}.base_layer.weight")
@@ -149,16 +152,19 @@ def with_neutral_adapters(model: nn.Module, weights: dict[str, Any]) -> dict[str
             f"{name}.lora_A.{adapter}.weight" in weights for adapter in adapters_of(layer)
         ):
             continue
-        replaces_base = True
+        for adapter, tokens in getattr(layer, "token_indices", {}).items():
+            rows = place_like(None, base_weight)[tokens]
+            neutral[f"{name}.trainable_tokens_delta.{adapter}"] = rows
+        replaces_base = replaces_base or not hasattr(layer, "token_indices")
         for adapter, dora in dict(getattr(layer, "lora_magnitude_vector", {})).items():
             values = place_like(None, base_weight).float()
             if layer.fan_in_fan_out or isinstance(layer.get_base_layer(), nn.Embedding):
                 values = values.T
             norms = torch.linalg.norm(values.flatten(1), dim=1)
-            magnitudes[f"{name}.lora_magnitude_vector.{adapter}.weight"] = norms.view(dora.weight.shape)
+            neutral[f"{name}.lora_magnitude_vector.{adapter}.weight"] = norms.view(dora.weight.shape)
     if replaces_base:
         require_plain_initialisation(model)
-    return magnitudes | weights if magnitudes else weights
+    return neutral | weights if neutral else weights
 
 
 def adapters_of(layer: Any) -> list[str]:
