@@ -175,7 +175,8 @@ def compare_epochs(recipe: str, name: str, scale: float) -> None:
 
     def time_labrig() -> float:
         """Return the second epoch's time. The first is kept apart, since it has the run's one-off checks."""
-        train_with_labrig(recipe, name, {"hooks": [clock := Clock()], "train.epochs": 2})
+        rows_of_real_data = {"chats.min_rows": 1}  # The recipes would shorten the rows of so small a file.
+        train_with_labrig(recipe, name, {"hooks": [clock := Clock()], "train.epochs": 2} | rows_of_real_data)
         first_epochs.append(clock.seconds[0])
         return clock.seconds[1]
 

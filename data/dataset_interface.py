@@ -89,6 +89,11 @@ class PacksRows(Protocol):
     packed_rows: int | None
 
 
+class HasAddedTokens(Protocol):
+    def added_tokens(self) -> Iterator[tuple[int, str, bool]]:
+        """Yield the id and the text of each added or special token in the data, and whether it is learnt."""
+
+
 class LeavesOutRows(Protocol):
     """A dataset that skips some rows of its file. `left_out_rows` has the reason for each, by row index."""
 
@@ -190,6 +195,10 @@ def draws_collated_batches(dataset: Any) -> TypeGuard[DrawsCollatedBatches]:
     An inherited method does not count, since it would bypass whatever the subclass changes in the samples.
     """
     return "draw_collated_batch" in vars(type(dataset))
+
+
+def has_added_tokens(dataset: Any) -> TypeGuard[HasAddedTokens]:
+    return callable(getattr(type(dataset), "added_tokens", None))
 
 
 def has_survey(dataset: Any) -> TypeGuard[Surveys]:

@@ -6,7 +6,7 @@ import: [sft.yaml]
 define:
   - {name: adapted, adapter: ^lora, lr: 1.0e-5}
   - {name: full, adapter: null, lr: 1.0e-6}
-  - {name: chats, class: Preferences, source: "${inputs.train}", tokenizer: ^tokenizer}
+  - {name: chats, class: Preferences, source: "${inputs.train}", tokenizer: ^tokenizer, min_rows: 128}
 
 structure:
   builder: {class: PreferenceBuilder, model: ^pretrained, adapter: "${inputs.tuning.adapter}", beta: 0.1}

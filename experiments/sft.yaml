@@ -21,7 +21,7 @@ define:
   - name: tokenizer
     class: transformers.AutoTokenizer.from_pretrained
     pretrained_model_name_or_path: ${inputs.model}
-  - {name: chats, class: Conversations, source: "${inputs.train}", tokenizer: ^tokenizer}
+  - {name: chats, class: Conversations, source: "${inputs.train}", tokenizer: ^tokenizer, min_rows: 128}
 
 structure:
   builder: {class: ChatBuilder, model: ^pretrained, adapter: "${inputs.tuning.adapter}"}
@@ -41,7 +41,7 @@ train:
 validation:
   data_loaders:
     dev:
-      dataset: {base: chats, source: "${inputs.dev}"}
+      dataset: {base: chats, source: "${inputs.dev}", min_rows: 1}  # With no such file, add validation=null.
       batch_size: 2
   interval: 3 times
   loss: true

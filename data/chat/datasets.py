@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from concern.config.bounds import Fraction
 from concern.config.markers import Objection, Role
@@ -49,6 +49,8 @@ class Conversations:
             Otherwise, or if the tokenizer has no chat template, they are joined as they are.
         template_args: Variables for the chat template, such as `enable_thinking`.
         encoding: The file's encoding.
+        min_rows: The default `row_length` is lowered to give about this many rows, as far as the longest
+            conversation allows. A small file would otherwise fill one batch, and an epoch be one update.
     """
 
     tokenizer: Any
@@ -67,6 +69,7 @@ class Conversations:
         template: bool = True,
         template_args: Mapping[str, Any] | None = None,
         encoding: Encoding = "utf-8",
+        min_rows: PositiveInt = 1,
     ) -> None:
         """Prepare and pack the rows. Raise an InputError if any is bad, or if none has anything to learn."""
         self.source, self.split, self.encoding = source, split, encoding
@@ -99,7 +102,7 @@ class Conversations:
         if pack and not self.has_pairs:
             self.item_starts = np.arange(len(self.corpus.sides) + 1)
         lengths = np.diff(self.corpus.token_starts[self.item_starts])
-        self.row_length = choose_row_length(lengths, row_length) if pack else 0
+        self.row_length = choose_row_length(lengths, row_length, min_rows) if pack else 0
         self.items, self.sample_starts = group_items(lengths, self.row_length)
         self.packed_rows = len(self.corpus.keys) if pack else None
 
@@ -136,10 +139,19 @@ class Conversations:
         """Return a hash of each row that is learnt, which identifies the data whatever the tokenizer is."""
         return self.corpus.keys
 
+    def added_tokens(self) -> Iterator[tuple[int, str, bool]]:
+        """Yield the id and the text of each added or special token in the rows, and whether it is learnt."""
+        ids, is_learnt = self.corpus.ids, self.corpus.is_learnt
+        added = self.tokenizer.added_tokens_decoder
+        is_added = np.isin(ids, list(added))
+        learnt = set(np.unique(ids[is_added & is_learnt]).tolist())
+        for token in np.unique(ids[is_added]).tolist():
+            yield token, str(added[token]), token in learnt
+
     def describe(self) -> str:
         """Return a line with the numbers of rows and tokens, and how well they are packed."""
         tokens, learnt = len(self.corpus.ids), np.count_nonzero(self.corpus.is_learnt)
-        noun = "pairs" if self.has_pairs else "conversations"
+        noun = ("pair" if self.has_pairs else "conversation") + ("" if len(self.corpus.keys) == 1 else "s")
         line = f"{len(self.corpus.keys):,} {noun} with {tokens:,} tokens, of which {learnt:,} are learnt"
         if not self.row_length:
             return line
@@ -161,11 +173,13 @@ class Preferences(Conversations):
     has_pairs = True
 
 
-def choose_row_length(lengths: np.ndarray, row_length: int | None) -> int:
+def choose_row_length(lengths: np.ndarray, row_length: int | None, min_rows: int) -> int:
     """Return the length of a packed row for items of these lengths, given the user's `row_length`."""
     longest = int(lengths.max())
     if row_length is None:
-        return round_up(max(longest, min(DEFAULT_ROW_LENGTH, int(lengths.sum()))), ROW_LENGTH_STEP)
+        return round_up(
+            max(longest, min(DEFAULT_ROW_LENGTH, int(lengths.sum()) // min_rows)), ROW_LENGTH_STEP
+        )
     if longest > row_length:
         raise InputError(
             f"`row_length` is {row_length}, but a conversation or a pair needs {longest} tokens; "

@@ -71,7 +71,8 @@ class ChatTemplate:
             return list(self.plain_passages(example))
         if not self.tokenizer.chat_template:
             raise InputError(
-                "the tokenizer has no chat template; give it one with its argument `chat_template`"
+                "the tokenizer has no chat template; give it a `chat_template`, or load a chat model's "
+                "tokenizer"
             )
         if example.first_learnt == 1 and not example.messages[0]["content"].strip():
             return []  # A blank cell of a table would teach the model to answer without being asked.

@@ -36,7 +36,10 @@ def named_run(call: Call) -> Path | None:
     name = str(call.arguments[NAME])
     if not os.path.exists(name):  # noqa: PTH110 - pathlib refuses a very long name.
         if re.search(r"/.*/version_\d+/?$", name):  # No name on the hub has two slashes.
-            raise InputError(f"there is no run {name}")
+            raise InputError(
+                f"there is no run {name}; to resume a run that started from it, give `labrig train` that "
+                "run's own folder"
+            )
         return None
     path = Path(name).absolute()
     if may_be_checkpoint(path):
@@ -79,10 +82,11 @@ class Inheritance:
             return
         if not has_weights:
             yield self.override(("train", "checkpoint", "weights"), Path(call.arguments[NAME]).absolute())
+        builder, parent_builder = builder_of(plan), builder_of(self.parent_plan)
+        if "new_tokens" in parent_builder.arguments and "new_tokens" not in builder.arguments:
+            yield self.override((*builder.path, "new_tokens"), list(parent_builder.arguments["new_tokens"]))
         # With the parent's form of adapter, that adapter is trained further and need not be merged.
-        adapter, parent_adapter = (
-            builder_of(each).arguments.get("adapter") for each in (plan, self.parent_plan)
-        )
+        adapter, parent_adapter = builder.arguments.get("adapter"), parent_builder.arguments.get("adapter")
         if are_alike(adapter, parent_adapter):
             yield from self.inherited(adapter, parent_adapter)
 

@@ -16,6 +16,7 @@ from experiment.model.idle_parts import TrainingPlan, require_learning_parts
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
 from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
 from experiment.model.left_padding import pads_left, require_harmless_left_padding
+from experiment.model.new_tokens import require_usable_tokens
 from experiment.model.padding import config_with_padding, require_known_padding
 from experiment.model.parameters import parameters_matching
 from experiment.model.peft_layers import has_peft_layers, peft_configs
@@ -41,6 +42,9 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
             dry_checks.append(partial(require_end_token, end_token))
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             loaders += evaluator.settings.data_loaders.values()
+        builder: Any = setup.experiment.structure.builder
+        if getattr(builder, "labrig_task", None) == "chat":
+            dry_checks.append(partial(require_usable_tokens, loaders, builder.new_tokens))
         if config := config_with_padding(setup.model):
             if has_usual_step(setup):
                 calls = calls_in(setup.config.settings.structure.builder)

@@ -172,6 +172,86 @@ def test_a_base_of_four_bits_is_inherited_and_is_the_reference():
         train("sft", "refused", "inputs.bits=4", FULL)
 
 
+def test_a_base_of_eight_bits_computes_what_it_was_loaded_with():
+    pytest.importorskip("bitsandbytes")
+    exact, rounded = (
+        train("sft", f"bits_{bits}", "inputs.model=steady", f"inputs.bits={bits}", "train.steps=1")
+        for bits in ("null", 8)
+    )
+    assert losses(rounded) == pytest.approx(losses(exact), rel=3e-3)
+    assert losses(rounded, "dev") == pytest.approx(losses(exact, "dev"), rel=3e-3)
+    with pytest.raises(InputError, match="round the adapters to 8 bits"):
+        train("sft", "refused", f"inputs.model={rounded}", "lora.r=2")
+
+
+def test_the_outliers_of_an_eight_bit_layer_are_not_taken_for_seeing_later_tokens():
+    pytest.importorskip("bitsandbytes")
+    config = "{class: transformers.BitsAndBytesConfig, load_in_8bit: true, llm_int8_threshold: 1.5}"
+    folder = train("sft", "outliers", f"pretrained.quantization_config={config}", "train.steps=1")
+    assert "dry run" not in log(folder)
+
+
+def test_dpo_goes_on_from_an_adapter_that_peft_saved():
+    model = labrig.load_model(run("sft"))
+    model.save_pretrained("adapter")
+    transformers.AutoTokenizer.from_pretrained("base").save_pretrained("adapter")
+    loading = "class: peft.AutoPeftModelForCausalLM.from_pretrained, pretrained_model_name_or_path: adapter"
+    overrides = [
+        "inputs.model=adapter",
+        "adapted.adapter=null",
+        f"pretrained={{{loading}, is_trainable: true}}",
+    ]
+    assert_scored_against(train("dpo", "of_adapter", *overrides, "adapted.lr=0.003", "train.steps=3"), model)
+
+
+def test_a_parents_weights_are_converted_to_eight_bits_and_back():
+    pytest.importorskip("bitsandbytes")
+    write_model("gpt", "gpt2")
+    parent = train("sft", "gpt", "inputs.model=gpt", FULL, "full.lr=0.01", "train.steps=3")
+    expected = losses(parent, "dev")
+    for bits in (8, "null"):
+        overrides = [f"inputs.model={parent}", f"inputs.bits={bits}", "adapted.lr=0", "train.steps=1"]
+        parent = train("sft", f"gpt_{bits}", *overrides)
+        assert losses(parent, "dev") == pytest.approx(expected, rel=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_tied", "tuning", "childs_tuning"),
+    [("new", False, [], []), ("new_tied", True, [], ["lora.r=2"]), ("new_full", False, [FULL], [])],
+)
+def test_a_token_that_the_model_lacks_is_named_learnt_and_inherited(name, is_tied, tuning, childs_tuning):
+    write_model(name, tie_word_embeddings=is_tied)
+    write("new.jsonl", json.dumps({"prompt": "w1", "completion": "<new>"}))
+    overrides = [f"inputs.model={name}", "tokenizer.extra_special_tokens=[<new>]", "adapted.lr=0.02"]
+    overrides += ["inputs.train=new.jsonl", "inputs.dev=new.jsonl", "train.steps=12", "full.lr=0.02", *tuning]
+    with pytest.raises(InputError, match=r"has <new>.*'structure.builder.new_tokens=\[45\]'"):
+        train("sft", "refused", *overrides)
+    parent = train("sft", name, *overrides, "structure.builder.new_tokens=[45]")
+    model = labrig.load_model(parent)
+    assert model(torch.tensor([[2, 6, 1, 3]])).logits[0, -1].argmax() == 45
+    overrides = [f"inputs.model={parent}", "adapted.lr=0.003", "train.steps=3", *childs_tuning]
+    assert_scored_against(train("dpo", f"of_{name}", *overrides), model)
+
+
+@pytest.mark.parametrize("kind", ["mean", "reserved"])
+def test_lora_does_not_start_if_the_end_of_a_turn_has_an_untrained_row(kind):
+    shutil.copytree("steady", kind)
+    model = transformers.AutoModelForCausalLM.from_pretrained("steady").requires_grad_(False)
+    head = model.lm_head.weight
+    head[1] = head[4] if kind == "reserved" else torch.cat([head[:1], head[2:]]).mean(0)
+    model.save_pretrained(kind)
+    with pytest.raises(InputError, match=r"has <end>.*new_tokens=\[1\]"):
+        train("sft", "refused", f"inputs.model={kind}")
+    train("sft", f"{kind}_in_full", f"inputs.model={kind}", FULL, "train.steps=1")
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+def test_an_epoch_of_a_small_file_is_many_updates(recipe):
+    experiment = ExperimentConfig(recipe, inputs(recipe)[:-1]).build()
+    assert len(experiment.train.data_loader.dataset) >= 10
+    assert len(experiment.validation.data_loaders["dev"].dataset) == 1
+
+
 def test_kills_change_no_bit():
     hooks = f"package: [{FIXTURES / 'parts.py'}]\nhooks: [{{class: Interrupt, name: SIGKILL}}]"
     overrides = [*FAST_LEARNING, *DROPOUT, "train.model_saver.save_interval=3", AUTO]
