@@ -50,6 +50,9 @@ class FolderCheck:
         model's, or RunError is raised, and the folder is compared with them instead.
         """
         self.adapter_name = None
+        for outputs in self.answers:
+            if "logits" in outputs:
+                outputs.pop("loss", None)  # It may have a penalty on the adapters, as with AdaLoRA.
         if not (is_approximate and self.examples):
             return ""
         merged_answers = answers_of(merged, self.examples)
@@ -107,7 +110,8 @@ class FolderCheck:
                     raise RunError(
                         f"the exported model's `{name}` {problem}, so nothing was written. The run's model "
                         "has something that `save_pretrained` does not write, such as a replaced layer, a "
-                        "hook or a second active adapter; export to .onnx, .pt2 or .safetensors"
+                        "hook or a second active adapter; export to .onnx, .pt2 or .safetensors, or keep "
+                        "all active adapters with --merge"
                     )
                 largest = max(largest, largest_difference(outputs[name], expected))
         where = "In a new process"
