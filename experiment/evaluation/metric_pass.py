@@ -22,6 +22,7 @@ from experiment.evaluation.logits import guard_logits, may_change_output
 from experiment.evaluation.mean_precision import correct_mean_precision
 from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of, tracks_extremes
 from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget, groups_by_query
+from experiment.evaluation.paired_results import name_paired_results
 from experiment.evaluation.values import as_floats
 from experiment.run.console import FILE_ONLY
 from experiment.run.directions import Mode
@@ -72,9 +73,10 @@ class MetricPass:
         self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(measurer).items()}
         forbids_logits = inputs.declared_logits is False
         self.guards = {name: guard_logits(metric, forbids_logits) for name, metric in self.metrics.items()}
-        for metric in self.metrics.values():
+        for name, metric in self.metrics.items():
             leave_out_ignored_class(metric)
             correct_mean_precision(metric)
+            name_paired_results(name, metric, self.guards[name])
         self.modes: dict[str, Mode] = {}
         self.extremes: dict[str, Mode] = {}
         self.tables: Scores = {}

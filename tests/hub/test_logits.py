@@ -7,7 +7,7 @@ import logging
 import pytest
 import torch
 from torch import nn
-from torchmetrics import classification, wrappers
+from torchmetrics import classification, regression, wrappers
 
 import labrig
 from concern.seeding import CPU
@@ -47,8 +47,6 @@ def metrics_for(task):
             cls = getattr(classification, name)
             parameters = inspect.signature(cls).parameters
             arguments = {key: value for key, value in ARGUMENTS.items() if key in parameters}
-            if task != "Binary" and "At" in name:  # These give a pair of vectors, which is no score.
-                continue
             yield cls(**arguments, **({"beta": 2.0} if "beta" in parameters else {}))
 
 
@@ -60,11 +58,45 @@ def test_no_metric_depends_on_the_batch_size_or_on_the_processes(task):
     metrics = list(metrics_for(task))
     assert len(metrics) > 12
     for metric in metrics:
-        expected = in_batches(metric, probabilities, target, 10)
+        expected = without_thresholds(in_batches(metric, probabilities, target, 10))
         for output, size, ranks in [(logits, 1, 1), (logits, 1, 3), (logits, 3, 2), (probabilities, 3, 2)]:
-            assert in_batches(metric, output, target, size, ranks) == pytest.approx(expected, abs=1e-5), (
-                metric
-            )
+            scores = in_batches(metric, output, target, size, ranks)
+            assert without_thresholds(scores) == pytest.approx(expected, abs=1e-5), metric
+
+
+def without_thresholds(scores):
+    return {name: value for name, value in scores.items() if "threshold" not in name}
+
+
+@pytest.mark.parametrize("scale", [0.3, 60.0])  # These are similarities, and logits that saturate a sigmoid.
+@pytest.mark.parametrize(("size", "ranks"), [(6, 1), (1, 2)])
+def test_a_threshold_is_a_value_of_the_output_and_is_in_no_mean(scale, size, ranks):
+    output, target = scale * torch.tensor([0.1, 0.9, -0.7, 0.5, 0.6, -0.2]), torch.tensor([0, 1, 0, 1, 0, 0])
+    metric = classification.BinarySpecificityAtSensitivity(min_sensitivity=1.0)
+    scores = in_batches(metric, output, target, size, ranks)
+    name = "specificity_at_sensitivity"
+    assert list(scores.items()) == [(name, 0.75), (f"{name}_threshold", output[3].item())]
+
+
+def test_thresholds_of_probabilities_of_a_grid_and_of_classes():
+    output, target = torch.tensor([-2.0, 2.0, 1.0, -1.0]), torch.tensor([0, 1, 1, 0])
+    name = "recall_at_fixed_precision"
+    metric = classification.BinaryRecallAtFixedPrecision(1.0)
+    assert in_batches(metric, output.sigmoid(), target, 2)[f"{name}_threshold"] == output.sigmoid()[2]
+    grid = classification.BinaryRecallAtFixedPrecision(1.0, thresholds=[0.1, 0.5, 0.9])
+    assert in_batches(grid, output, target, 1, 2) == {name: 1.0, f"{name}_threshold": 0.0}
+    logits = torch.stack([torch.zeros(4), output], 1)
+    scores = in_batches(classification.MulticlassRecallAtFixedPrecision(2, 1.0), logits, target, 2)
+    assert scores[f"{name}_mean"] == 1.0
+    assert scores[f"{name}_softmax_threshold_1"] == pytest.approx(output.sigmoid()[2].item())
+
+
+def test_a_p_value_is_in_no_mean():
+    metric = regression.KendallRankCorrCoef(t_test=True)
+    output, target = torch.arange(5.0), torch.tensor([0.0, 2, 1, 3, 4])
+    tau, p_value = metric(output, target)
+    name = "kendall_rank_corr_coef"
+    assert list(in_batches(metric, output, target, 2).items()) == [(name, tau), (f"{name}_p_value", p_value)]
 
 
 def test_wrappers_and_ignored_positions():
