@@ -44,6 +44,7 @@ from experiment.provenance.sources import Sources
 from experiment.run.home import RunLocator, default_name, run_of_config_file
 from experiment.run.moving import Relocation, anchor_new_paths
 from experiment.settings_view import ExperimentView
+from structure.generation_settings import explain_generation_keys
 
 log = logging.getLogger("labrig")
 
@@ -385,7 +386,12 @@ class ExperimentConfig:
 
         Its cache is empty, and it seeds the generators for each component from that component's key path.
         """
-        return ObservedConstruction(self.seed_for, self.flags, self.in_working_directory, adapt_loader)
+        return ObservedConstruction(
+            self.seed_for,
+            self.flags,
+            self.in_working_directory,
+            lambda component: explain_generation_keys(adapt_loader(component)),
+        )
 
     def build(
         self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any

@@ -31,6 +31,7 @@ from experiment.workflows.context import in_run_directory, locating_errors
 from experiment.workflows.run_data import read_manifest
 from experiment.workflows.score_record import describe_checkpoint
 from structure.builder import Builder
+from structure.generation_settings import generation_settings_moved
 from structure.joined import users_module
 from structure.keywords import Keywords
 
@@ -73,7 +74,8 @@ def export_folder(request: Request, output: Path) -> None:
         classes = manifest.classes if manifest else []
         task_parts = task.folder_parts(trained) if isinstance(task, DataTask) else None
         merge = Merge(flags.dtype) if flags.merge else None
-        write_pretrained(trained, output, flags.data, facts, classes, process, task_parts, merge)
+        with generation_settings_moved(trained.module):
+            write_pretrained(trained, output, flags.data, facts, classes, process, task_parts, merge)
 
 
 def announce_origin(source: ModelSource) -> dict[str, Any]:

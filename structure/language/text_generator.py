@@ -14,6 +14,7 @@ from concern.chat_templates import turn_end_ids
 from concern.errors import InputError, UndeclaredError
 from concern.seeding import seed_globals
 from concern.tensors import to_device
+from structure.generation_settings import generation_settings_moved
 from structure.joined import users_module
 from structure.keywords import Keywords, without_adapters
 from structure.language.questions import Question, before_end, chat_questions, questions_in
@@ -209,7 +210,7 @@ class TextGenerator:
         if end_tokens and (is_decoder or module.generation_config.pad_token_id is None):
             settings["pad_token_id"] = end_tokens[0]
         # Compiling again for each length would be slow, and could give the training other kernels.
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), generation_settings_moved(module):
             rows = module.generate(
                 **to_device(inputs, module.device),
                 **settings,

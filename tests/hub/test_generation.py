@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 
 import labrig
+from structure.generation_settings import generation_settings_moved
 from tests.hub.families import END, WORDS, save_family
 from tests.inference.support import labrig_, records
 from tests.support import add_parts, rows, same, weights, write
@@ -180,3 +181,36 @@ def test_a_model_that_cannot_generate_is_refused_before_the_first_step(project):
     with pytest.raises(labrig.InputError, match="generates text, which LlamaForTokenClassification is not"):
         quiz.train({"structure.builder.model": model})
     assert not list(Path("workspace").rglob("metrics.jsonl"))
+
+
+def test_settings_in_the_models_config_hold_in_validation_and_in_the_export(project):
+    import transformers
+
+    quiz = Quiz("llama")
+    add_parts(
+        """
+        def penalised():
+            import transformers
+
+            model = transformers.AutoModelForCausalLM.from_pretrained("base")
+            model.config.repetition_penalty = 0.01
+            return model
+        """
+    )
+    result = quiz.train({"structure.builder.model": {"class": "penalised"}})
+    assert result.module.config.repetition_penalty == 0.01  # The user's own code may read it.
+    answers = [as_text(answer_alone(quiz.model, prompt, repetition_penalty=0.01)) for prompt in quiz.prompts]
+    assert predicted(result.folder) == answers != quiz.answers
+    with generation_settings_moved(result.module):  # An export is written in this context.
+        result.module.save_pretrained("saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained("./saved")
+    assert [as_text(answer_alone(saved, prompt)) for prompt in quiz.prompts] == answers
+
+
+def test_settings_among_the_keys_of_from_pretrained_are_pointed_to_their_place(project):
+    quiz, model = Quiz("llama"), "structure.builder.model"
+    with pytest.raises(labrig.InputError, match=r"generation \(num_beams\) to .*`generation_config: "):
+        quiz.train({f"{model}.num_beams": 2, f"{model}.pad_token_id": 0})
+    advised = {"class": "transformers.GenerationConfig.from_pretrained", "pretrained_model_name": "base"}
+    module = quiz.train({f"{model}.generation_config": advised | {"num_beams": 2}}).module
+    assert (module.generation_config.num_beams, module.generation_config.eos_token_id) == (2, END)
