@@ -41,6 +41,7 @@ def test_the_page_lists_exactly_the_private_names_of_other_libraries_that_the_so
         "_img",
         "_loss",
         "_mean",
+        "_per_class",
     }  # Keys and names end in these.
     section = PAGE.split("## Private names")[1].split("\n## ")[0]
     listed_names = set(re.findall(r"(?<!\w)_[A-Za-z]\w*", section))
