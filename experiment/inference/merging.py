@@ -56,7 +56,7 @@ class Merge:
         if peft_configs(model):
             try:
                 base = merge_adapters(model, dtype)
-            except (NotImplementedError, ValueError) as error:
+            except (RuntimeError, ValueError) as error:
                 raise InputError(f"peft cannot merge these adapters ({error}); leave --merge out") from None
         if dtype:
             cast_parameters(base, dtype)
@@ -68,6 +68,7 @@ def merge_adapters(model: Any, dtype: torch.dtype | None) -> Any:
     base: Any = without_adapters(model)
     if base is model or getattr(base, "is_quantized", False):
         model = on_plain_base(model)
+    new_biases = add_missing_biases(without_adapters(model))
     base_dtype = next(parameter.dtype for parameter in base.parameters() if parameter.is_floating_point())
     if dtype is None and base_dtype.itemsize == 2:
         kept = kept_change(model)
@@ -82,7 +83,46 @@ def merge_adapters(model: Any, dtype: torch.dtype | None) -> Any:
         cast_parameters(model, torch.float32)
     untie_adapted_weights(model)
     with warnings.catch_warnings(action="ignore"):  # peft warns of tied weights, which are now apart.
-        return model.merge_and_unload(safe_merge=True)
+        base = model.merge_and_unload(safe_merge=True)
+    if new_biases:
+        declare_biases(base, new_biases)
+    return base
+
+
+def add_missing_biases(base: nn.Module) -> set[str]:
+    """Give a bias of zeros to each layer that has none, but whose adapter has. Return the biases' names."""
+    names = set()
+    for name, layer in tuner_layers(base):
+        base_layer = layer.get_base_layer()
+        has_bias = getattr(layer, "lora_bias", {})
+        if any(map(has_bias.get, layer.active_adapters)) and base_layer.bias is None:
+            base_layer.bias = nn.Parameter(base_layer.weight.new_zeros(len(base_layer.weight)))
+            names.add(f"{name}.bias")
+    return names
+
+
+def declare_biases(base: Any, names: set[str]) -> None:
+    """Turn on the settings, such as `attention_bias`, with which `from_pretrained` makes the named biases.
+
+    The other biases that those settings make are added as zeros.
+    """
+    for key in [key for key, value in base.config.to_dict().items() if "bias" in key and value is False]:
+        config = copy.deepcopy(base.config)
+        setattr(config, key, True)
+        with torch.device("meta"):
+            wanted = type(base)(config).state_dict()
+        if names & wanted.keys():
+            setattr(base.config, key, True)
+            names = names - wanted.keys()
+            for name in wanted.keys() - base.state_dict().keys():
+                owner, _, attribute = name.rpartition(".")
+                zeros = torch.zeros(wanted[name].shape, dtype=base.dtype, device=base.device)
+                setattr(base.get_submodule(owner), attribute, nn.Parameter(zeros))
+    if names:
+        raise InputError(
+            f"`lora_bias` trained {min(names)}, which no setting of {type(base).__name__} makes room for; "
+            "leave --merge out"
+        )
 
 
 def on_plain_base(model: Any) -> Any:

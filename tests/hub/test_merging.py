@@ -47,6 +47,21 @@ def test_the_merged_model_computes_what_the_run_does(tiny, overrides):
     torch.testing.assert_close(merged(result)(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
 
+def test_an_adapters_bias_is_merged_into_a_layer_without_one(tiny):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained("gpt")
+    biased = *FAST, "lora.lora_bias=true", "lora.fan_in_fan_out=false"
+    with pytest.raises(labrig.InputError, match=r"lm_head\.bias, which no setting of LlamaForCausalLM"):
+        merged(tiny(*biased, "lora.target_modules=[lm_head]").train())
+    result = tiny(*biased, "lora.target_modules=[v_proj]").train()
+    expected = result.module(TOKENS).logits
+    model = merged(result)
+    torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-5, rtol=0)
+    assert model.model.layers[0].self_attn.v_proj.bias.abs().max() > 0.02 and not model.config.mlp_bias
+
+
 def test_half_precision_is_kept_unless_it_would_round_the_training_away(tiny, capsys):
     assert merged(tiny(*FAST, BF16).train()).dtype == torch.bfloat16
     slow = tiny(*FAST, BF16, "train.scheduler.optimizer_args.lr=1e-5").train()
