@@ -10,6 +10,7 @@ import numpy as np
 
 from data.files.images import warn_if_dark
 from experiment.tasks.detection.detector import Detector, Region
+from experiment.tasks.documents.edges import with_text_at_edges
 from experiment.tasks.documents.legibility import Legibility, measure_legibility
 from experiment.tasks.documents.rescaling import (
     MUCH_REDUCED,
@@ -52,7 +53,7 @@ class RegionFinder:
         """
         results = []
         for image, name, first_pass in zip(images, names, self.first_passes(images, names), strict=True):
-            regions = self.ordered_regions(image, first_pass)
+            regions = self.ordered_regions(image, name, first_pass)
             self.warn_if_dark_or_shrunk(image, name or "the image", first_pass.scale)
             if warn_if_sideways:
                 self.warn_if_sideways(image, name or "the image", regions)
@@ -61,15 +62,19 @@ class RegionFinder:
 
     def find_quietly(self, image: np.ndarray, name: str) -> list[Region]:
         """Return one image's regions as `find` does, but without warnings, for a rotated copy of a page."""
-        return self.ordered_regions(image, *self.first_passes([image], [name]))
+        return self.ordered_regions(image, name, *self.first_passes([image], [name]))
 
-    def ordered_regions(self, image: np.ndarray, first_pass: DetectorPass) -> list[Region]:
+    def ordered_regions(self, image: np.ndarray, name: str, first_pass: DetectorPass) -> list[Region]:
         """Return an image's regions in reading order, from its first pass or from a better scale.
 
-        `first_pass` is the detector's run at validation's scale. Another scale is tried only if
-        `self.rescale` is set.
+        `first_pass` is the detector's run at validation's scale. Another scale, or a margin for text at the
+        edge, is tried only if `self.rescale` is set.
         """
-        regions = self.rescaled_regions(image, first_pass) if self.rescale else first_pass.regions
+        if self.rescale:
+            regions = self.rescaled_regions(image, first_pass)
+            regions = with_text_at_edges(image, regions, partial(self.detect_rescaled, name=name))
+        else:
+            regions = first_pass.regions
         return [regions[index] for index in reading_order([region.points for region in regions])]
 
     def first_passes(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[DetectorPass]:
@@ -144,5 +149,8 @@ class RegionFinder:
 
     def rescaled_outlines(self, image: np.ndarray, name: str) -> list[np.ndarray]:
         """Return the outlines detected at the scale that suits an image's text, even if `rescale` is off."""
-        (first_pass,) = self.first_passes([image], [name])
-        return [region.points for region in self.rescaled_regions(image, first_pass)]
+        return [region.points for region in self.detect_rescaled(image, name)]
+
+    def detect_rescaled(self, image: np.ndarray, name: str) -> list[Region]:
+        """Return the regions detected at the scale that suits an image's text, in no particular order."""
+        return self.rescaled_regions(image, *self.first_passes([image], [name]))
