@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from concern.config.compose import FileOrDict
 from concern.config.document import Document, Overrides, Peek, load_document
 from concern.config.mistakes import Budget, ConfigError, Report
 from concern.config.nodes import KeyPath
@@ -27,7 +25,7 @@ from concern.files import display_path
 from concern.masking import masking_output
 from concern.seeding import seed_globals
 from data.files.hub_loading import adapt_loader
-from experiment.catalogue import RECIPES, locate, new_registry
+from experiment.catalogue import RECIPES, new_registry
 from experiment.evaluation.implied_keys import implied_representer_key
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
@@ -44,6 +42,13 @@ from experiment.provenance.sources import Sources
 from experiment.run.home import RunLocator, default_name, run_of_config_file
 from experiment.run.moving import Relocation, anchor_new_paths
 from experiment.settings_view import ExperimentView
+from experiment.source_files import (
+    ExperimentSource,
+    locate_sources,
+    project_folder,
+    refuse_several_runs,
+    running_script,
+)
 from structure.generation_settings import explain_generation_keys
 
 log = logging.getLogger("labrig")
@@ -51,48 +56,6 @@ log = logging.getLogger("labrig")
 # These flags choose the run or checkpoint that a single command continues, so config.yaml omits them.
 ONE_TIME_FLAGS = ("resume", "version")
 DATA_SECTIONS = ("train", "validation", "evaluation")
-
-ExperimentSource = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
-
-
-def locate_sources(source: ExperimentSource | Sequence[ExperimentSource]) -> list[FileOrDict]:
-    """Return an experiment's sources as a list of dicts and absolute paths of files."""
-    sources = [source] if isinstance(source, str | Path | Mapping) else source
-    if not sources:
-        raise InputError("the list of experiment files is empty")
-    return [item if isinstance(item, Mapping) else locate(item).absolute() for item in sources]
-
-
-def refuse_several_runs(runs: Sequence[Path]) -> None:
-    """Raise InputError for several runs. Each has every setting, so merging them would keep only the last."""
-    if len(runs) > 1:
-        first, second = map(display_path, runs[:2])
-        raise InputError(
-            f"this takes one run, but {len(runs)} are given, such as {first} and {second}; give each run a "
-            "command of its own. Only `eval` and `compare` take several"
-        )
-
-
-def running_script() -> Path | None:
-    """Return the file of the script that Python is running.
-
-    Return None in a notebook, at the prompt, or for a package that was started with `python -m`.
-    """
-    file = getattr(sys.modules["__main__"], "__file__", None)
-    if file is None or not Path(file).is_file() or Path(file).stem == "__main__":
-        return None
-    return Path(file).absolute()
-
-
-def project_folder(files: Sequence[Path]) -> Path:
-    """Return the folder of the user's project, which is that of the first file that is not a shipped recipe.
-
-    If all the files are recipes, return the folder of the first. With no files, return the working directory.
-    """
-    for file in files:
-        if not file.is_relative_to(RECIPES):
-            return file.parent
-    return files[0].parent if files else Path.cwd()
 
 
 def parent_overrides(plan: Call) -> Iterator[Override]:

@@ -17,7 +17,7 @@ from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.values import preferring_classes_of
-from experiment.config import ExperimentConfig, ExperimentSource
+from experiment.config import ExperimentConfig
 from experiment.inference.overrides import ONLY_IN_TRAINING, TRAINING_SETTINGS, Unread, with_chosen_weights
 from experiment.inference.run_code import code_of_checkpoint, with_run_code
 from experiment.inference.stored_config import lone_construction
@@ -26,6 +26,7 @@ from experiment.model.modes import switch_to_eval_mode
 from experiment.provenance.run_code import CodeChoice
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
+from experiment.source_files import ExperimentSource
 from structure.joined import users_module
 
 BuildModel = Callable[[torch.device], nn.Module]  # It builds a fresh, untrained model on a device.
