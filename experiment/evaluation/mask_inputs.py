@@ -1,0 +1,65 @@
+"""Converting a model's scores for each pixel to the masks that torchmetrics' segmentation metrics take.
+
+Those metrics refuse scores beside a mask of class numbers, unless their `input_format` says so. They also
+give each pixel its highest channel, so with a single channel every pixel counts as found.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from experiment.evaluation.logits import has_no_probabilities, may_change_output
+
+
+def mask_metric_in(metric: nn.Module) -> nn.Module | None:
+    """Return the segmentation metric of torchmetrics that `metric` is or merely wraps, or else None."""
+    parts = [part for part in metric.modules() if next(part.children(), None) is None]
+    if len(parts) != 1 or may_change_output(metric):
+        return None
+    return parts[0] if type(parts[0]).__module__.startswith("torchmetrics.segmentation.") else None
+
+
+def mask_arguments(
+    metric: nn.Module, output: Tensor, target: Tensor, is_logits: bool, is_softmax: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the target as masks in the metric's `input_format`, or else as they are.
+
+    Args:
+        is_logits: Whether the output is known to hold logits, even if its values could be probabilities.
+        is_softmax: Whether the output's channels are known to compete for each pixel.
+    """
+    classes, layout = vars(metric)["num_classes"], metric.input_format
+    if not output.is_floating_point():
+        are_class_numbers = output.ndim == 3 and classes and output.shape[1] not in (1, classes)
+        if layout == "one-hot" and are_class_numbers and output.shape == target.shape:
+            return one_hot(output, classes), one_hot(target, classes)
+        return output, target
+    if output.ndim < 3:
+        return output, target
+    channels = output.shape[1]
+    labels = target.unsqueeze(1) if target.ndim == output.ndim - 1 else target
+    if labels.shape == output.shape and (channels == 1 or not (is_softmax or has_one_class_each(labels))):
+        threshold = 0 if is_logits or has_no_probabilities(output) else 0.5
+        found, truth = output > threshold, labels > 0.5
+        if (channels, classes) != (1, 2):
+            return (found.long(), truth.long()) if layout == "one-hot" else (output, target)
+        found, truth = found[:, 0].long(), truth[:, 0].long()  # The metric's class 0 is the background.
+    elif labels.shape == output[:, :1].shape:
+        found, truth = output.argmax(1), labels[:, 0].long()
+    else:
+        return output, target
+    count = max(channels, 2)
+    return (
+        found if layout == "index" else one_hot(found, count),
+        one_hot(truth, count) if layout == "one-hot" else truth,
+    )
+
+
+def has_one_class_each(target: Tensor) -> bool:
+    """Return whether each pixel's channels add up to 1, as they do unless masks overlap or leave gaps."""
+    return bool(torch.all((target.sum(1) - 1).abs() < 0.01))
+
+
+def one_hot(mask: Tensor, classes: int) -> Tensor:
+    """Return a mask of class numbers as one channel for each class, on axis 1."""
+    return functional.one_hot(mask.long(), classes).movedim(-1, 1)
