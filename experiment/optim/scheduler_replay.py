@@ -155,6 +155,8 @@ class TimedScheduler(ReplayedSchedule):
         if is_default:
             log.info(f"{self.name} moves on with each {interval}; set its `interval` if that is not meant")
         run_length = steps if interval == "step" else epochs
+        if replay.cycle_length and interval == "step" and epochs and steps:
+            self.require_fitting_steps_per_epoch(epochs, steps)
         if replay.cycle_length and run_length and replay.cycle_length != run_length:
             log.warning(
                 f"{self.name}'s cycle has {replay.cycle_length} {interval}s, but the run has {run_length}; "
@@ -172,6 +174,23 @@ class TimedScheduler(ReplayedSchedule):
             log.warning(
                 f"{self.name} is stepped once an epoch, so the run {'ends' if epochs else 'may end'} before "
                 f"{event}; set `interval` to `step`, or to `epoch` if that is meant"
+            )
+
+    def require_fitting_steps_per_epoch(self, epochs: int, steps: int) -> None:
+        """Raise OptimizerError if a cycle that is meant to last the run's epochs counts them far too long.
+
+        A run that was merely shortened passes: it has fewer epochs, or lacks only a part of the last one.
+        """
+        keywords = self.replay.factory.keywords
+        declared = keywords.get("steps_per_epoch")
+        if not declared or keywords.get("total_steps") or keywords.get("epochs") != epochs or epochs == 1:
+            return
+        if (declared - 1) * epochs >= 2 * steps:  # A count that is rounded up is one too large.
+            raise OptimizerError(
+                f"{self.name} has a `steps_per_epoch` of {declared}, but the run's {epochs} epochs have only "
+                f"{steps} steps in all, so most of the cycle would never come. A step is an update, not a "
+                "sample or an accumulated batch. Leave out `epochs` and `steps_per_epoch` to fit the cycle "
+                f"to the run, or give `total_steps: {declared * epochs}` if that length is meant"
             )
 
     def unreached_events(self, epochs: int) -> Iterator[str]:

@@ -3,7 +3,7 @@ from torch.optim import lr_scheduler as plain
 
 import labrig
 from tests.optim.support import STEPS, assert_like_a_plain_loop, small
-from tests.support import AUTO, RUN, add_parts, column, log, train
+from tests.support import AUTO, EVERY_STEP, RUN, add_parts, column, log, train
 
 OWN = """
     class Halving(torch.optim.lr_scheduler.LRScheduler):
@@ -111,6 +111,20 @@ def test_a_scheduler_that_cannot_work_is_told_with_its_place(project, schedule, 
 def test_a_length_that_looks_like_steps_gets_a_warning(project):
     result = train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 50}}"))
     assert "set `interval` to `step`" in log(result.folder)
+
+
+def test_a_cycle_that_counts_samples_as_steps_is_refused_but_a_shortened_run_is_not(project):
+    def rates(length, *overrides):
+        file = small(f"scheduler: {{learning_rate: {{class: OneCycleLR, max_lr: 1, {length}}}}}")
+        return column(train(EVERY_STEP, *overrides, file=file), "lr")
+
+    with pytest.raises(labrig.InputError, match=r"`steps_per_epoch` of 24.* 12 steps.*`total_steps: 96`"):
+        rates("epochs: 4, steps_per_epoch: 24")
+    fitted = rates("")
+    assert max(fitted) > 0.9 and fitted[-1] < 1e-4
+    assert rates("epochs: 4, steps_per_epoch: 3") == fitted
+    assert rates("epochs: 4, steps_per_epoch: 3", "train.steps=10") == fitted[:10]
+    assert rates("epochs: 32, steps_per_epoch: 3") == rates("total_steps: 96")
 
 
 def test_a_length_that_is_the_runs_steps_needs_an_interval(project):
