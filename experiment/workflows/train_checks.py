@@ -14,7 +14,12 @@ from experiment.model.flattening import flattening_collators, require_separate_t
 from experiment.model.forward import autocast
 from experiment.model.idle_parts import TrainingPlan, require_learning_parts
 from experiment.model.implied_masks import find_implied_masks, is_called_with_keywords
-from experiment.model.label_forms import has_library_loss, require_fitting_problem_type, require_single_shift
+from experiment.model.label_forms import (
+    has_library_loss,
+    require_fitting_problem_type,
+    require_shifted_decoder_inputs,
+    require_single_shift,
+)
 from experiment.model.left_padding import pads_left, require_harmless_left_padding
 from experiment.model.new_tokens import require_usable_tokens
 from experiment.model.padding import config_with_padding, require_known_padding
@@ -54,7 +59,7 @@ def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
             if pads_left(loaders):
                 dry_checks.append(require_harmless_left_padding)
         if has_library_loss(setup.model) and has_usual_step(setup):
-            dry_checks += [require_fitting_problem_type, require_single_shift]
+            dry_checks += [require_fitting_problem_type, require_single_shift, require_shifted_decoder_inputs]
         dry_checks += list_learning_checks(setup)
         dry_checks += [partial(require_separate_texts, joiner) for joiner in flattening_collators(loaders)]
     if is_called_with_keywords(setup.model) and (setup.device.type != "cpu" or setup.settings.cuda_graph):

@@ -232,6 +232,37 @@ def test_labels_are_never_shifted_twice_unless_that_is_declared(project):
     assert trained([-100, 2, 3, 4, 5, 6, -100]).status == "finished"
 
 
+def test_hand_made_decoder_inputs_are_shifted_and_have_a_start(project):
+    import transformers
+
+    targets = torch.tensor([[2, 3, 4, 5, 1], [3, 5, 2, 4, 1]])
+
+    def losses(ids, labels, **declared):
+        torch.manual_seed(0)
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=10, decoder_start_token_id=0, **sizes)
+        builder = {"model": transformers.T5ForConditionalGeneration(config), "call": "keywords", **declared}
+        columns = {"input_ids": targets, "labels": labels}
+        if ids is not None:
+            columns["decoder_input_ids"] = ids
+        dataset = [{key: rows[index] for key, rows in columns.items()} for index in range(2)]
+        loader = {"dataset": dataset, "batch_size": 2}
+        return column(train(None, loader, structure={"builder": builder}), "loss")
+
+    def after(*starts):
+        return torch.cat([torch.tensor(starts)[:, None], targets[:, :-1]], dim=1)
+
+    with pytest.raises(InputError, match="begins with the start token 0"):
+        losses(targets[:, :-1], targets[:, 1:])
+    with pytest.raises(InputError, match="learn to copy"):
+        losses(targets, targets)
+    assert losses(after(0, 0), targets) == losses(None, targets)
+    assert losses(after(8, 9), targets)  # Each language has its own tag.
+    tagged = torch.cat([targets, torch.tensor([[8], [9]])], dim=1)
+    assert losses(tagged.roll(1, dims=1), tagged)  # As mBART has them.
+    assert losses(targets[:, :-1], targets[:, 1:], label_shift=0)
+
+
 def test_several_whole_labels_for_a_text_train_with_binary_cross_entropy(project):
     import transformers
     from torchmetrics.classification import MultilabelAUROC
