@@ -10,7 +10,7 @@ from benchmarks.gpu_loops import HAS_GPU, Turn, TurnTimer, Workload
 from benchmarks.harness import in_rounds
 
 ROUNDS = 7
-TRIAL_STEPS = (1, 1)
+TRIAL_STEPS = (1, 1)  # These are the untimed and the timed steps of a turn with --trial.
 
 Loop = Callable[[Workload, TurnTimer], None]
 

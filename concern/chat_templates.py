@@ -9,7 +9,7 @@ from concern.errors import InputError
 
 Messages = Sequence[Mapping[str, Any]]
 
-# This stands for a message's text, to find that in a rendering. No real text starts or ends as it does.
+# A placeholder for a message's text, which is easy to find in a rendering. No real text has its end marks.
 MARK = "\ue000mark\ue001"
 
 
@@ -43,10 +43,10 @@ class TurnEnding:
 
     Args:
         token: The token at which generation stops. It is empty if there is none.
-        trailer: What the template writes after that token, which the model never has to.
+        trailer: What the template writes after that token. The model need not learn to write it.
         is_written: Whether the template writes the token. If not, it opens the next turn, or is the
             tokenizer's end token.
-        after_call: What takes the place of an unwritten `token` after a tool call.
+        after_call: The token that ends a turn with a tool call, if the template writes no `token`.
     """
 
     token: str
@@ -63,7 +63,7 @@ class TurnEnding:
 
 
 def turn_ending(tokenizer: Any) -> TurnEnding:
-    """Observe how the template ends an answer, from what it writes after a last and an earlier one.
+    """Return how the template ends an answer, found by rendering one with and without a later message.
 
     The token may differ from the tokenizer's end token, which in many models ends only a whole document.
     """

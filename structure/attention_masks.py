@@ -1,8 +1,8 @@
 """Making transformers' attention masks in a training step without reading a value back from the device.
 
-transformers looks whether a padding mask is all ones, since attention is fastest with no mask at all. That
-look waits for the GPU. It is left out while a CUDA graph is captured, so the graph would get other kernels
-than an eager step. labrig looks at the mask while it is still on the host, and gives the answer to the mask
+transformers checks whether a padding mask is all ones, since attention is fastest with no mask at all. That
+check waits for the GPU. It is left out while a CUDA graph is captured, so the graph would get other kernels
+than an eager step. labrig checks the mask while it is still on the host, and gives the answer to the mask
 functions. They then choose what transformers would have chosen, whether or not the step is captured.
 """
 

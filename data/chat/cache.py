@@ -33,7 +33,8 @@ def prepare_cached(preparer: Preparer, rows: Rows) -> Corpus:
 
     One process prepares it while any others wait. A cache that cannot be written only costs time.
     """
-    if not hasattr(preparer.tokenizer, "backend_tokenizer"):  # Nothing describes a tokenizer in Python fully.
+    # A tokenizer that is written in Python has no complete description that could go into the cache's key.
+    if not hasattr(preparer.tokenizer, "backend_tokenizer"):
         return preparer.prepare(rows)
     digest = rows.digest()
     file = cache_folder() / key_of(preparer, digest) / "corpus.npz"
@@ -63,7 +64,7 @@ def prepare_cached(preparer: Preparer, rows: Rows) -> Corpus:
 def key_of(preparer: Preparer, digest: str) -> str:
     """Return a hash of everything that decides the corpus. `digest` is the hash of the rows."""
     tokenizer = preparer.tokenizer
-    tokenizer("")  # The backend's description holds the truncation and the padding of the last call.
+    tokenizer("")  # This resets the last call's truncation and padding, which `to_str` would include.
     facts = [
         digest,
         replace(preparer, tokenizer=type(tokenizer).__name__),

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Fate(IntEnum):
-    """What may become of a row. The log counts each but the first, in the words of data/chat/survey.py."""
+    """What became of a row as it was prepared. `describe_fates` in survey.py explains all but WHOLE."""
 
     WHOLE = 0
     SEVERAL = 1
@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
         return Tokens(self.ids[:end], self.is_learnt[:end])
 
     def windows(self, length: int) -> Iterator["Tokens"]:
-        """Yield windows of at most `length` tokens, each of which starts with the last token before it."""
+        """Yield windows of at most `length` tokens, each starting with the previous one's last token."""
         for start in range(0, len(self.ids) - 1, length - 1):
             is_learnt = self.is_learnt[start : start + length].copy()
             is_learnt[0] = False
@@ -47,9 +47,9 @@ class Corpus(NamedTuple):
     Args:
         ids: The tokens of all sequences.
         is_learnt: Whether each token is learnt.
-        token_starts: Where each sequence starts in `ids`, and last where all end.
+        token_starts: Where each sequence starts in `ids`, followed by the length of `ids`.
         sides: For each sequence, 1 if it belongs to a rejected answer, and otherwise 0.
-        sequence_starts: The number of each row's first sequence, and last the number of sequences.
+        sequence_starts: The index of each row's first sequence, followed by the number of sequences.
         keys: A hash of each row's content.
         row_count: The number of rows in the source, including those that are left out.
         fate_counts: How many of those had each Fate.
@@ -95,5 +95,5 @@ def are_in_span(keys: np.ndarray, span: tuple[float, float]) -> np.ndarray:
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Return where each of these lengths starts if they are laid end to end, and last where all end."""
+    """Return where each of these lengths starts if they are laid end to end, followed by their total."""
     return np.concatenate([[0], np.cumsum(lengths)])

@@ -96,8 +96,9 @@ class Conversations:
                 f"none of the {len(whole.keys):,} rows of {rows.name} is in the `span`; widen it"
             )
 
-        # An item is what must stay in one sample: all sequences of a row, or a single one if it is packed
-        # and in no pair. `items` lists those of each sample in turn, from `sample_starts`.
+        # An item is a group of sequences that must stay in one sample. It is all the sequences of a source
+        # row, except that packed conversations have one item for each sequence. Sample i holds the items
+        # `items[sample_starts[i] : sample_starts[i + 1]]`.
         self.item_starts = self.corpus.sequence_starts
         if pack and not self.has_pairs:
             self.item_starts = np.arange(len(self.corpus.sides) + 1)
@@ -166,8 +167,9 @@ class Conversations:
 class Preferences(Conversations):
     """Pairs of a `chosen` and a `rejected` answer to a `prompt`, each a text or a list of messages.
 
-    Without a `prompt`, it is what the two have in common. Both answers are in the same sample, each after its
-    own copy of the prompt, and `max_length` holds for each. The arguments are those of `Conversations`.
+    If a row has no `prompt`, the start that its answers share is the prompt. Both answers are in the same
+    sample, each after its own copy of the prompt, and `max_length` holds for each. The arguments are those of
+    `Conversations`.
     """
 
     has_pairs = True

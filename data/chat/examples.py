@@ -24,7 +24,7 @@ class Dialogue:
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def content(self) -> list[Any]:
-        """Return what identifies the example. That is its texts, if it has only a question and an answer."""
+        """Return the values to hash. One question with its answer gives the same as a PlainText of them."""
         roles = [message["role"] for message in self.messages if len(message) == 2]
         if roles == ["user", "assistant"] and len(self.messages) == 2 and not self.arguments:
             return [message["content"] for message in self.messages]
@@ -74,7 +74,7 @@ def parse_conversation(fields: Any, uses_template: bool) -> Example:
 
 
 def parse_preference(fields: Any, uses_template: bool) -> tuple[Example, Example]:
-    """Return the chosen and the rejected example of a row. Without a `prompt`, what they share is that."""
+    """Return a row's chosen and rejected example. If it has no `prompt`, their common start is that."""
     row = parse_row(fields)
     if not ("chosen" in row and "rejected" in row):
         raise InputError(

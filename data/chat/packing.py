@@ -10,7 +10,7 @@ from torch import Tensor
 from data.loading.end_tokens import NO_TARGET
 
 LEARNT_SIZES = 8  # The number of learnt tokens in a packed batch is padded to one of this many sizes.
-MIN_PAIRS = 8
+MIN_PAIRS = 8  # A packed batch's `pairs` is padded to a power of two that is at least this.
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
@@ -22,7 +22,7 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
     shuffled = np.random.default_rng(0).permutation(len(lengths))
     order = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
     rows_by_room: dict[int, list[int]] = {}
-    rooms: list[int] = []  # These are the keys of `rows_by_room`, in order.
+    rooms: list[int] = []  # These are the sorted keys of `rows_by_room`: how much room is left in a row.
     rows = np.empty(len(lengths), np.int64)
     row_count = 0
     for item, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
@@ -75,9 +75,8 @@ def collate_sequences(samples: list[dict[str, Any]]) -> dict[str, Tensor]:
     lists = {"learnt": learnt - 1, "targets": labels.ravel()[learnt], "answers": answer_at.ravel()[learnt]}
     pairs = np.ones(pair_count, np.int64)
     if row_length:
-        for row, end in enumerate(
-            ends
-        ):  # The padding must not count beyond the positions that the model has.
+        # The padding's positions wrap around, since the model may have none beyond the longest sequence's.
+        for row, end in enumerate(ends):
             positions[row, end:] = np.arange(row_length - end) % longest
         size = round_up(len(learnt), round_up(ids.size, LEARNT_SIZES) // LEARNT_SIZES)
         lists = {

@@ -92,7 +92,7 @@ class Preparer:
                 yield row, [list(islice(tokenized, len(side))) for side in row.sides]
 
     def write(self, rows: Rows) -> Iterator[WrittenRow]:
-        """Yield each row as text. All rows are read before an InputError lists those that are bad."""
+        """Yield each row as the template writes it. After the last, an InputError lists any bad ones."""
         template = ChatTemplate(self.tokenizer, self.template_args, self.max_length, self.has_pairs)
         problems = []
         for place, fields in showing_progress(rows):
@@ -101,7 +101,8 @@ class Preparer:
                 sides = [template.passages(example) for example in examples]
                 for side in sides:
                     for passage in side:
-                        passage.text.encode()  # The tokenizer would fail on half a character, for no row.
+                        # This finds a lone surrogate, on which the tokenizer would fail and name no row.
+                        passage.text.encode()
             except InputError as error:
                 problems.append(f"{place}: {error}")
             except UnicodeEncodeError as error:

@@ -18,7 +18,7 @@ from data.files.hub_loading import load_files, numbered_values
 from data.files.tables import normalize_title
 from data.loading.hugging_face import refuse_several_splits
 
-PlacedRow = tuple[str, Any]  # The place is such as "train.jsonl:12".
+PlacedRow = tuple[str, Any]  # This is a place, such as "train.jsonl:12", and the row that is there.
 
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")

@@ -26,7 +26,8 @@ from data.chat.messages import Message
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 FIXED_DATE = datetime(2026, 1, 1)
 TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
-CHARACTERS_PER_TOKEN = 6  # A prompt is tokenized to see whether it is too long only if it has more than this.
+# A prompt with fewer characters than this for each allowed token is taken to fit, without tokenizing it.
+CHARACTERS_PER_TOKEN = 6
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 OTHER_TEMPLATE = "give the tokenizer a `chat_template` that does"
 
@@ -154,7 +155,7 @@ class ChatTemplate:
     def after_prompt(
         self, history: list[Message], answer: Message, prompt: str, text: str, dialogue: Dialogue
     ) -> tuple[str, int]:
-        """Return a conversation and the start of its last answer, if `text` does not start with `prompt`.
+        """Return a conversation and the start of its last answer, where `text` does not start with `prompt`.
 
         The prompt may end in something that the answer lacks, such as the start of some reasoning. Or the two
         differ earlier, as when a template puts the system's text only before a turn that is still to be

@@ -19,7 +19,7 @@ class Thinned(NamedTuple):
     """A collated batch that lacks some of its samples.
 
     Args:
-        content: The batch. If no sample is left, it has one other sample as a placeholder, without weight.
+        content: The batch. If no sample is left, it holds another sample as a placeholder, of weight 0.
         dropped: The offsets of the missing samples among those that were collated.
     """
 
@@ -49,7 +49,8 @@ def collate_counting(
         return collate_suspects(collate, samples, spare_samples)
     content = collate(samples)
     sizes = row_counts(content)
-    # The function may instead have replaced those samples, and a field of None may be a missing label.
+    # The batch's lengths tell whether those samples were dropped. The function may instead have replaced
+    # them, and a field of None may be only a missing label.
     fits_rest, fits_all = len(samples) - len(dropped) in sizes, len(samples) in sizes
     if any(sample is None for sample in samples):
         is_thinned = fits_rest or not fits_all
@@ -65,7 +66,8 @@ def collate_suspects(
 ) -> Any:
     """Collate samples that all lack data. If that gives no batch, return a Thinned with a placeholder.
 
-    The placeholder shows that the function drops such samples. Without that proof its own failure stands.
+    The placeholder is a spare sample that has data. If adding it gives no batch either, the collate function
+    does not simply drop such samples, so its result or its error for `samples` is passed on.
     """
     with suppress(Exception):
         content = collate(samples)

@@ -40,11 +40,13 @@ class AttributeState:
     An attribute that still has the constructor's value is left out, so that an edit of the experiment file
     takes effect. So is one that only `before_train` has set, such as a time or a token, unless it has tensors
     or arrays. A secret, and what cannot be stored, such as an open file, is left for the object to remake.
-    If the run has made such a thing, flags are left out too, since one may say that it has been made.
+    If the owner has made an unstorable object during training, its booleans are left out too, since one of
+    them may say that the object exists already.
 
     Args:
         owner: The hook or the Trainer.
-        model_attributes: Those of the trained model. References to its tensors are no state of the owner's.
+        model_attributes: The saver of the trained model's attributes. The owner's references to that model's
+            tensors are not saved.
         other_objects: The run's other parts, which the owner may refer to, and which are saved elsewhere.
         ignored_names: The owner's attributes that are not looked at.
     """
@@ -105,7 +107,7 @@ class AttributeState:
         } or None
 
     def load_state_dict(self, state: dict[Route, dict[str, Any]]) -> None:
-        """Restore the attributes that have a place already, so that `before_train` can use them."""
+        """Restore the values whose holders exist already, so that `before_train` can use them."""
         self.resumed = state
         for route, entry in state.items():
             self.digests.pop(route, None)
@@ -113,7 +115,10 @@ class AttributeState:
                 self.restore(route, entry)
 
     def start(self) -> None:
-        """Restore what `before_train` has made or reset, and note which values only that method has set."""
+        """After `before_train`, restore the values that it has made or reset.
+
+        Then note which values only that method has set, since checkpoints leave those out.
+        """
         resumed, self.resumed = self.resumed or {}, None
         lost = {route: entry["state"] for route, entry in resumed.items() if not self.restore(route, entry)}
         self.report_lost(lost)
@@ -156,7 +161,7 @@ class AttributeState:
     def report_lost(self, lost: dict[Route, Any]) -> None:
         """Warn of the saved states whose objects the owner made during training, and has yet to make again.
 
-        Raise InputError if training has gone into one of them, as into an optimizer or an averaged model.
+        Raise InputError if one of them holds results of training, as an optimizer or an averaged model does.
         """
         name = type(self.owner).__name__
         place = "build_optimizers" if hasattr(self.owner, "build_optimizers") else "before_train"

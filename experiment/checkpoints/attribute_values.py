@@ -47,7 +47,7 @@ def find_states(
 
 
 def has_values(content: Any) -> bool:
-    """Return whether there is anything to save, unlike in a loss module or a lazy module without a size."""
+    """Return whether a state has any values. That of a loss module or an unsized lazy module has none."""
     return bool(list(leaves(content))) and not any(map(nn.parameter.is_lazy, tensors_in(content)))
 
 
@@ -91,7 +91,7 @@ def content_of(value: Any) -> Any:
 
 
 def put_state(holder: Any, step: Any, state: Any) -> bool:
-    """Give `holder` the state for one of its children or for its CONTENT. Return False if it has no place."""
+    """Set the child of `holder` at `step`, or its CONTENT, to `state`. Return False if that is missing."""
     if step == CONTENT:
         return put_content(holder, state)
     current = children_in(holder).get(step)

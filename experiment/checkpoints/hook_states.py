@@ -17,7 +17,7 @@ from experiment.checkpoints.values import to_storable
 
 
 class DeclaredState:
-    """The `state_dict` of a hook that has `before_train`, which must not cost the hook its saved state.
+    """Saves and restores a hook that has a `state_dict`, and a `before_train` that might reset its state.
 
     A hook is restored before that method, so that it can use the state. It is restored again afterwards if
     the first attempt failed, or if the method has changed the state.
@@ -100,7 +100,8 @@ class HookStates:
             self.components["the model" + ATTRIBUTES_SUFFIX] = self.model_attributes
 
     def before_train(self, trainer: Any) -> None:
-        if self.attribute_states:  # A hook that remembers nothing repeats its work on the model.
+        if self.attribute_states:
+            # The model's values are restored only if a hook's were. Otherwise the hooks redo their changes.
             self.model_attributes.start(restores=any(state.resumed for state in self.attribute_states))
         for state in self.states.values():
             state.start()

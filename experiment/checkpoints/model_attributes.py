@@ -20,7 +20,8 @@ Place = tuple[str, str]  # These are the name of a module or a parameter, and th
 class ModelAttributes:
     """Saves the modules' plain attributes and the parameters' `requires_grad`, if the run has changed them.
 
-    They are compared with, and restored after, what the hooks' `before_train` has set.
+    A value counts as changed if it differs from what the hooks' `before_train` left. A resume restores the
+    values after that method has run.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -76,7 +77,7 @@ class ModelAttributes:
         return self.function_count() > self.first_function_count
 
     def function_count(self) -> int:
-        """Return how many functions the modules hold, as attributes or in dicts, and the parameters."""
+        """Return how many functions the modules and the parameters hold, as attributes or in dicts."""
         values = [value for module in self.model.modules() for value in vars(module).values()]
         holders = values + gc.get_referents(*self.model.parameters())  # No attribute lists a tensor's hooks.
         items = [item for holder in holders if isinstance(holder, dict) for item in holder.values()]

@@ -55,7 +55,7 @@ def average_other_scores(metric: Any) -> None:
 
 
 def forget_false_positives(metric: Any) -> None:
-    """Make the ignored class look as if it was never predicted, since torchmetrics averages no such class.
+    """Make the ignored class look as if it was never predicted, so that torchmetrics' mean skips it.
 
     Such a prediction still counts as a false negative of the true class.
     """

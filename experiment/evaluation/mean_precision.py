@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-COCO_LIMIT = 100  # of the detections in an image
+COCO_LIMIT = 100  # pycocotools computes `map` for at most this many detections in an image.
 
 
 def correct_mean_precision(metric: Any) -> None:

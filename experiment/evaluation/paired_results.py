@@ -12,7 +12,7 @@ from torch import Tensor
 from concern.config.forwarding import is_torchmetrics
 from experiment.evaluation.logits import LogitGuard, squash
 
-# This is what the second result is, by the end of the name of torchmetrics' class.
+# This maps the end of a metric's class name to the name of its second result.
 SECOND_RESULTS = {
     "RetrievalRecallAtFixedPrecision": "top_k",
     "KendallRankCorrCoef": "p_value",
@@ -57,7 +57,7 @@ def name_paired_results(name: str, metric: Any, guards: list[LogitGuard]) -> Non
 
 def threshold_of_output(threshold: Tensor, guard: LogitGuard) -> tuple[str, Tensor]:
     """Return the name and the value to log for a threshold that a metric found among normalised outputs."""
-    threshold = threshold.masked_fill(threshold > 1, torch.nan)  # torchmetrics gives 1e6 if none will do.
+    threshold = threshold.masked_fill(threshold > 1, torch.nan)  # torchmetrics gives 1e6 if none is found.
     if guard.for_logits is not None:  # The output held probabilities, which were left as they were.
         return "threshold", threshold
     if guard.normalize is squash:

@@ -44,7 +44,7 @@ class Merge:
 
     @torch.no_grad()
     def apply(self, model: Any) -> Any:
-        """Return the model with its active adapters merged into its weights. `model` is used up."""
+        """Return the model with its active adapters merged into its weights. This changes `model`."""
         base: Any = without_adapters(model)
         if not hasattr(base, "save_pretrained"):
             raise InputError(

@@ -45,8 +45,8 @@ def require_matching_names(model: nn.Module) -> None:
 def meant_part(name: str, left_out: set[str]) -> str | None:
     """Return the one of the names `left_out` for which `name` was probably meant, or None.
 
-    A name from another kind of model is no misspelling. It stands only for a longer one with all its letters,
-    as `q_proj` does for `qkv_proj`.
+    A name that is usual in other kinds of model is not a misspelling. It can only be meant for a longer name
+    that has all its letters in order, as `q_proj` is for `qkv_proj`.
     """
     candidates = sorted(item for item in left_out if item.count(".") == name.count("."))
     if name in usual_names():

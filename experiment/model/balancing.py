@@ -27,7 +27,7 @@ def require_balancing_choice(config: Any, is_declared: bool, passes: DryPasses) 
     transformers adds that term only with `output_router_logits`, which is off in most published models, while
     other trainers switch it on. So the user must choose, if the switch changes this model's loss at all.
     Adapters need no choice, since they leave the routers as they were trained.
-    `config` is the model's configuration, and `is_declared` says that the experiment sets the switch itself.
+    `config` is the model's configuration. `is_declared` says that the experiment sets `output_router_logits`.
     """
     model: Any = passes.model
     key = "router_aux_loss_coef" if hasattr(config, "router_aux_loss_coef") else "aux_loss_coef"

@@ -1,7 +1,8 @@
 """Finding the padding masks that a model of transformers may be given as all ones when a batch has none.
 
-A decoder that gets no mask looks whether several texts are packed into a row, which waits for the GPU. A mask
-of ones spares it that. But some models make a missing mask from their padding token, so labrig tries it out.
+A decoder that gets no mask checks whether several texts are packed into a row, which waits for the GPU. A
+mask of ones avoids that. But some models make a missing mask from their padding token, so a dry run tests
+whether the ones change the result.
 """
 
 import inspect

@@ -20,7 +20,7 @@ from experiment.model.overwritten import LoadedPart, loaded_adapters, loaded_bac
 from experiment.model.peft_layers import adapter_parameters, has_peft_layers, owners_of, tuner_layers
 from experiment.model.unset_tensors import UnsetTensors
 
-# transformers reports each load to a function of the first module, which the others import.
+# transformers reports each load to `log_state_dict_report`, which the first module defines and others import.
 REPORTING_MODULES = (
     "transformers.utils.loading_report",
     "transformers.modeling_utils",
@@ -200,7 +200,7 @@ class Loads:
 
 @contextmanager
 def observing(owners: Callable[[], Iterable[Any]], name: str, observe: Callable[..., None]) -> Iterator[None]:
-    """Call `observe(result, *args, **kwargs)` after each call in the block of the function `name`.
+    """Call `observe(result, *args, **kwargs)` after each call of the function `name` in the block.
 
     `owners` returns the classes or modules that hold the function, the first of which defines it. It is
     called again at the end, since a module that is imported in the block gets the replacement too.

@@ -10,7 +10,7 @@ from concern.errors import InputError
 from experiment.model.peft_layers import adapter_parameters, has_nonzero_lora, tuner_layers
 
 SAMPLED_VALUES = 16
-# Rounding, scaling or merging an adapter leaves a weight more similar to itself than this cosine.
+# After rounding, scaling or merging an adapter, a weight's cosine with its old values is above this.
 SIMILAR = 0.9
 
 
@@ -26,7 +26,7 @@ class LoadedPart:
     """Some values of a module's parameters, as a loading call left them.
 
     Args:
-        module: It is not kept alive, since a program may load a model only to copy from it.
+        module: The loaded module. It is held weakly, since a program may load a model only to copy from it.
         names: The parameters to watch.
         problem: The message for the case that all of them are overwritten.
     """

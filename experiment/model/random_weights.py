@@ -18,7 +18,7 @@ from experiment.model.peft_layers import tuner_layers
 from experiment.model.weights import first_few
 from structure.keywords import without_adapters
 
-COMPARED_COLUMNS = 64
+COMPARED_COLUMNS = 64  # Rows of the output layer are compared in only this many columns, to save memory.
 NEAR_MEAN = 0.01  # A row is the mean if its distance from that is below this share of the usual distance.
 
 
@@ -33,8 +33,8 @@ class NoiseTrace(TorchFunctionMode):
     """A context manager that follows the effect of frozen random weights through a forward pass.
 
     The effect ends at a trained weight, which can learn to read random features, as a new classifier does
-    behind a new pooler. It never ends once it has gone into another frozen layer, unless that is one of the
-    unloaded ones and among the `adapted` layers.
+    behind a new pooler. Once the effect has passed through another frozen layer, no trained weight ends it.
+    An `unloaded` layer that is among the `adapted` ones does not count as such a frozen layer.
     """
 
     def __init__(self, unloaded: Sequence[UnloadedWeight], adapted: set[nn.Module]) -> None:
@@ -78,7 +78,8 @@ def frozen_unloaded(
 ) -> list[UnloadedWeight]:
     """Return the model's frozen weights among `unloaded`, less those that are frozen on purpose.
 
-    That is so if one of the `patterns` of `train.frozen` matches nothing but unloaded weights.
+    A weight is frozen on purpose if it matches one of the `patterns` of `train.frozen` that matches nothing
+    but unloaded weights.
     """
     if not unloaded:
         return []
@@ -118,8 +119,8 @@ def require_learnable_tokens(patterns: Sequence[str], passes: DryPasses) -> None
     """Raise InputError if a label is a token whose row of the frozen output layer is the mean of all rows.
 
     `resize_token_embeddings` gives that row to each new token. Its logit is then the mean of all logits, so
-    the token can never be more likely than by chance. That is meant if one of the `patterns` of
-    `train.frozen` matches only that layer.
+    the token can never be more likely than by chance. There is no error if one of the `patterns` of
+    `train.frozen` matches only that layer, since it is then frozen on purpose.
     """
     model: Any = passes.model
     base: Any = without_adapters(model.module)

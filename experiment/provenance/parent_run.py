@@ -1,7 +1,7 @@
 """Starting from an earlier run that is named where `from_pretrained` takes a hub name or a folder.
 
-The run, the "parent", is replaced by overrides: its own arguments for the model and the tokenizer, and its
-weights. They are stored with the new run, which so does not depend on the parent once it has a checkpoint.
+The name of that run, the "parent", is replaced by overrides: the parent's own arguments for the model and the
+tokenizer, and its weights. The new run stores them, so it needs the parent only until its first checkpoint.
 """
 
 import os

@@ -14,11 +14,11 @@ log = logging.getLogger("labrig")
 
 
 class ModeKeeper:
-    """The caller of the user's hook methods, which undoes an `eval()` that served to look at the model.
+    """Calls the user's hook methods, and undoes an `eval()` that a method made only to run the model.
 
-    Without that, the run would go on without dropout if the hook forgets `train()`, and with dropout and
-    moving statistics in its frozen parts if it does not. A hook that switches modes without running the
-    model, or only in a part of it, means the change to last.
+    Otherwise a hook that forgets `train()` would leave the run without dropout, and one that calls it would
+    turn on dropout and running statistics in the frozen parts. A change of mode is kept if the hook does not
+    run the model, or switches only a part of it.
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -23,8 +23,8 @@ MARGIN = 1.05  # A candidate wins a round if it is this many times as fast.
 WINS, WINS_FOR_A_DEFEAT, MAX_DEFEATS = 6, 3, 2
 HOPELESS = 3  # A candidate whose warm-up and first turn are this many times as slow gets no second turn.
 MIN_DATA_SHARE = 0.05  # With less of a step spent on its batches, workers cannot gain the margin.
-FIRST_WORKERS = 8  # More are tried only once this many have paid, as each takes memory.
-LOSS_TOLERANCE = 0.1
+FIRST_WORKERS = 8  # Each worker takes memory, so more than this are tried only after fewer have paid.
+LOSS_TOLERANCE = 0.1  # A candidate's first losses may differ by this fraction, plus twice their spread.
 START_NOISE_SECONDS = 1.0  # Two runs' starts differ by this much for no reason.
 UNKNOWN_RUN_SECONDS = 3600.0  # A run on a stream without a length is taken to last this long.
 MIN_SECONDS_TO_COMPILE = 120.0
@@ -47,9 +47,9 @@ class SpeedAdvice:
     """The result of the search for speed. Without `gains`, the user's settings are as good as any."""
 
     gains: list[Gain] = field(default_factory=list)
-    speedup: float = 1.0  # of a step with all the overrides, from the last comparison alone
-    step_seconds: tuple[float, float] = (0.0, 0.0)  # without the overrides, and with them
-    is_repeatable: bool = True  # whether two runs with the user's settings had the same bits
+    speedup: float = 1.0  # This is for a step with all the overrides, from the last comparison alone.
+    step_seconds: tuple[float, float] = (0.0, 0.0)  # These are without the overrides, and with them.
+    is_repeatable: bool = True  # This says whether two runs with the user's settings had the same bits.
 
     @property
     def settings(self) -> Settings:
@@ -122,7 +122,7 @@ class SpeedFinder:
         self.stack = ExitStack()
         self.advice = SpeedAdvice()
         self.best = self.open_run({})
-        self.turns: list[Turn] = []  # the latest ones of the best run
+        self.turns: list[Turn] = []  # These are the latest turns of the best run.
         self.runs_fit_together = True
 
     def open_run(self, settings: Settings) -> TimedRun:
@@ -258,6 +258,7 @@ class SpeedFinder:
         step_seconds = median_seconds(comparison.baseline)
         saved_seconds = self.run_seconds * (1 - 1 / comparison.speedup)
         start_seconds = candidate.warm_up.seconds - self.best.warm_up.seconds
+        # The warm-up's steps were already faster, which hides that much of the cost of starting.
         start_seconds += len(candidate.warm_up.losses) * step_seconds * (1 - 1 / comparison.speedup)
         if start_seconds > saved_seconds + START_NOISE_SECONDS:
             raise Rejected(

@@ -156,7 +156,7 @@ class StepTimer:
         return WarmUp(marks[-1][0] - marks[0][0], self.step_seconds, losses, digest.hexdigest(), is_finite)
 
     def prefetched_steps(self) -> int:
-        """Return how many steps a pause may make quicker than a real run's, by the batches that it prepares.
+        """Return how many steps after a pause may be too quick, since workers have their batches ready.
 
         That is none if the workers easily keep up with the steps, as the time of their first batch shows. A
         slow model with many workers then needs no long turns.
@@ -169,7 +169,7 @@ class StepTimer:
         return math.ceil(PREFETCHED_BATCHES * workers / self.setup.settings.accumulate)
 
     def take_turn(self) -> Turn:
-        """Time some steps, and return once the run leaves the machine to another."""
+        """Time some steps, and return once the workers are idle, so that the other run has the machine."""
         prefetched_steps = self.prefetched_steps()
         if self.step_seconds < TURN_SECONDS:
             self.take_steps(1)  # The other run's turn has left the caches cold, which a short step notices.

@@ -61,7 +61,7 @@ class TimedRun:
         facts: What the built experiment is like. It is there once the run has started.
         warm_up: The outcome of the first steps, likewise.
         start_seconds: The time from the start of the process to the end of those steps, likewise.
-        patience: The seconds after which the start is given up, or a turn that is overdue. None is no limit.
+        patience: The seconds that the start may take, and by which a turn may be late. None is no limit.
     """
 
     facts: RunFacts
@@ -120,7 +120,7 @@ class TimedRun:
         return answer
 
     def end_process(self, process: multiprocessing.process.BaseProcess) -> None:
-        """Close the pipe, on which an idle process ends by itself. Interrupt a busy one, and last kill it."""
+        """Close the pipe, which ends an idle process. Interrupt a busy one, and kill one that lingers."""
         assert self.pipe
         self.pipe.close()
         self.pipe = None

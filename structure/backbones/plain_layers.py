@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-# On a CPU the plain layers are faster for the stem, and for the narrow heads that are trained there.
+# These devices use the other forms. On a CPU, the plain stem and plain narrow heads are faster.
 REWRITTEN_DEVICES = ("cuda",)
 
 

@@ -54,7 +54,7 @@ def mask_for_conversations(original: MaskMaker, lengths: list[int], **keywords: 
 class BlockDiagonal(Tensor):
     """A boolean mask that torch's attention applies one block at a time, skipping all that is outside them.
 
-    The work so grows with the squares of the conversations' lengths, and not with the square of the row's.
+    So the work grows with the squares of the conversations' lengths, and not with the square of the row's.
     Any other function gets the mask in full.
     """
 
@@ -105,5 +105,5 @@ def attend_by_block(
     for index, block in enumerate(attn_mask.blocks):
         options |= {"attn_mask": block, "is_causal": block is None}
         outputs.append(scaled_dot_product_attention(queries[index], keys[index], values[index], **options))
-    # The caller wants the tokens before the heads in memory, which so takes no second copy.
+    # The caller wants the tokens before the heads in memory. Joining them in that order saves it a copy.
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)

@@ -20,7 +20,7 @@ class ModelCall(NamedTuple):
     Args:
         masks: The context in which the model makes its attention masks.
         outputs: The indices of the wanted outputs, among all the tokens of this call.
-        places: The index of each wanted output in the batch's `targets`, or None if they are all, in order.
+        places: The index of each wanted output in the batch's `targets`, or None for all of them in order.
     """
 
     keywords: dict[str, Tensor]

@@ -75,7 +75,7 @@ class Probe:
         dtypes = {
             tensor.dtype for tensor in (*module.parameters(), self.head_outputs) if tensor.is_floating_point()
         }
-        # A GPU may multiply single-precision matrices with the digits of half precision.
+        # With TF32, a GPU multiplies single-precision matrices with only the digits of half precision.
         least_rounding = 2e-6 if tokens.is_cpu else torch.finfo(torch.half).eps
         self.epsilon = max(
             least_rounding, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)

@@ -37,6 +37,7 @@ class PreferenceModel(ChatModel):
             add_reference_adapter(module)
             activate_adapters(module, self.trained_adapters)
         else:
+            # Joined saves `_loss` in checkpoints and keeps it apart from the user's module, as suits a copy.
             self._loss = copy.deepcopy(module).requires_grad_(False)
         self.after_initial_weights()
         self.eval()
@@ -65,7 +66,7 @@ class PreferenceModel(ChatModel):
             reference_scores, _ = self.score(reference, batch)
         gains = self.score(self.module, batch)[0] - reference_scores
         is_pair = batch["pairs"]
-        # On a GPU, `index_add` would not sum in a fixed order.
+        # A mask sums the gains of each answer's tokens, since `index_add` has no fixed order on a GPU.
         answers = torch.arange(2 * len(is_pair), device=gains.device)
         rewards = self.beta * torch.where(batch["answers"] == answers[:, None], gains, 0).sum(1)
         chosen, rejected = rewards.view(-1, 2).unbind(1)

@@ -9,7 +9,7 @@ from concern.errors import InputError
 from structure.language.generating import replace_unprintable
 from structure.language.text_generator import Answer
 
-SHOWN_CHARACTERS = 1000  # of a prompt's end, and of a true answer's start
+SHOWN_CHARACTERS = 1000  # This much of a prompt's end is shown, and of a true answer's start.
 
 
 @dataclass

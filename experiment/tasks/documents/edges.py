@@ -12,7 +12,7 @@ REACH = 5  # Ink is at the edge if it is in this many outermost pixels.
 MARGIN = 16  # This many pixels of paper are added on each side.
 INK_CONTRAST = 64  # Ink differs from the paper by more than this, of 255.
 MAX_EDGE_INK = 0.25  # With a larger share of ink, the edge is a frame or a photograph, and not paper.
-LETTER_HEIGHTS = (8, 180)
+LETTER_HEIGHTS = (8, 180)  # These are the least and the greatest height of a letter, in pixels.
 LETTER_ASPECTS = (0.2, 2.0)  # These are widths over heights. A scanner's shadow is thinner or longer.
 
 

@@ -45,7 +45,7 @@ log = logging.getLogger("labrig")
 # Each row has the factors of the size that are tried in turn, going away from the experiment's own size.
 SIZE_LADDERS = ((1.125, 1.25, 1.5, 1.75, 2.0), (0.875, 0.75, 0.625, 0.5))
 PATIENCE = 2  # A ladder is left after this many sizes in a row that gain nothing.
-POOR_FMEASURE = 0.5  # The best settings at a size that scores under this say little about the next size's.
+POOR_FMEASURE = 0.5  # After a size that scores under this, the next size tries the whole grid.
 
 
 @dataclass

@@ -53,7 +53,7 @@ class CountTally:
 
 
 class MeasurerTally:
-    """The raw results of the measurer for each setting, if that or the method `represent` is a user's.
+    """The measurer's raw results for each setting, for a user's own measurer or method `represent`.
 
     Such code may use `box_thresh` in any way, so it runs for every setting.
     """
