@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from experiment.training.hook_count import uncounted
 from experiment.training.trainer import Trainer
 
 log = logging.getLogger("labrig")
@@ -70,7 +71,7 @@ class ModeKeeper:
                 handle.remove()
 
         # A hook on the model itself would get into any copy that the method makes or saves.
-        with register_module_forward_pre_hook(observe) as handle:
+        with uncounted(register_module_forward_pre_hook(observe)) as handle:
             method(*arguments)
         return is_in_eval_mode
 

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from concern.errors import InputError
 from experiment.optim.kernels import float32_rates
-from experiment.training import device_step
-from experiment.training.graphs import host_state, source_lines, step
+from experiment.training import device_step, hook_count
+from experiment.training.graphs import source_lines, step
 from experiment.training.graphs.cuda import capturer_for
 from experiment.training.graphs.host_state import HostSnapshot
 from experiment.training.graphs.replayer import Replayer
@@ -288,7 +288,7 @@ def test_the_state_of_the_compiler_and_of_exempt_objects_is_no_change():
 
 
 def test_a_torch_whose_hooks_cannot_be_counted_is_refused(monkeypatch):
-    monkeypatch.setattr(host_state, "RemovableHandle", lambda hooks: object())
+    monkeypatch.setattr(hook_count, "RemovableHandle", lambda hooks: object())
     with pytest.raises(InputError, match="cannot tell when a hook is registered"):
         train(GRAPH)
 

@@ -7,7 +7,7 @@ import itertools
 import logging
 import operator
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,6 @@ from tqdm import tqdm
 from concern.attributes import PathAndValue, walk_objects
 from concern.code_origin import is_library_instance, is_user_module
 from concern.digests import digest
-from concern.errors import InputError
 from concern.snapshots import (
     GENERATOR_TYPES,
     are_unchanged,
@@ -37,6 +36,7 @@ from experiment.optim.joint import JointOptimizer
 from experiment.run.progress import Progress
 from experiment.training.compiling import BlockCompiler, CompiledModel
 from experiment.training.graphs.host_parts import ValueReader, readers_of
+from experiment.training.hook_count import count_registered_hooks
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
 from experiment.training.step_weighting import StepWeighting
@@ -62,8 +62,6 @@ EXEMPT_TYPE_NAMES = (
     ("triton.runtime.jit", "KernelInterface"),
     ("torch._dynamo.eval_frame", "_TorchDynamoContext"),  # It holds the settings of a compiled model.
 )
-
-handles_made_here = itertools.count()
 
 
 class HostSnapshot:
@@ -202,30 +200,3 @@ def is_exempt(value: Any) -> bool:
     return isinstance(value, EXEMPT_TYPES) or any(
         is_library_instance(value, module_name, class_name) for module_name, class_name in EXEMPT_TYPE_NAMES
     )
-
-
-def count_registered_hooks() -> int:
-    """Return how many hooks the program has registered with torch so far, on any tensor or module.
-
-    torch numbers all hook handles consecutively. So the count is the id of a new handle, minus the number of
-    handles that this function itself has created.
-    """
-    return RemovableHandle(OrderedDict()).id - next(handles_made_here)
-
-
-def require_countable_hooks() -> None:
-    """Raise InputError if `count_registered_hooks` does not work with the installed version of torch.
-
-    The count relies on how torch numbers its handles, so it is tested by registering a hook.
-    """
-    try:
-        count = count_registered_hooks()
-        torch.empty(0, requires_grad=True).register_hook(lambda gradient: None)
-        is_counted = count_registered_hooks() > count
-    except (AttributeError, TypeError):
-        is_counted = False
-    if not is_counted:
-        raise InputError(
-            f"`cuda_graph`: with torch {torch.__version__}, labrig cannot tell when a hook is registered, so "
-            "a graph might leave one out; set `train.cuda_graph: false`, or use another version of torch"
-        )

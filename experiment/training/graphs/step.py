@@ -13,10 +13,10 @@ from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
 from experiment.training.device_step import DeviceStep, StepOutput
 from experiment.training.graphs.cuda import Capturer, MemoryPool
-from experiment.training.graphs.host_state import require_countable_hooks
 from experiment.training.graphs.inputs import StepInputs, batch_expression, function_key
 from experiment.training.graphs.replayer import Replayer
 from experiment.training.graphs.step_graphs import ComputeLoss, GraphContext, StepGraphs
+from experiment.training.hook_count import require_countable_hooks
 
 MAX_GRAPHS = 16
 MAX_REMEMBERED_KEYS = 10_000
