@@ -57,4 +57,6 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Pat
             f"{display_path(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
         )
     present = set(checkpoint["left_out"]) - set(names)
+    # The model's `after_initial_weights` sets these from the others, so they are not missing.
+    present.update(getattr(model, "derived_weight_names", ()))
     load_what_fits(model, weights_for(model, checkpoint, path), path, present)

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 from concern.errors import InputError
 from structure.chat.layouts import Batch
 from structure.chat.supervised import ChatModel
+from structure.joined import LOSS_PREFIX
 from structure.keywords import without_adapters
 
 REFERENCE = "reference"  # This names the frozen copy of the adapter.
@@ -47,6 +48,13 @@ class PreferenceModel(ChatModel):
         super().train(False)
         self.training = mode
         return self
+
+    @property
+    def derived_weight_names(self) -> list[str]:
+        """The names of the reference's weights in the state dict, which a parent run need not have."""
+        return [
+            name for name in self.state_dict() if name.startswith(LOSS_PREFIX) or REFERENCE in name.split(".")
+        ]
 
     def after_initial_weights(self) -> None:
         """Make the reference equal to the model. A new run calls this after loading a parent's weights."""

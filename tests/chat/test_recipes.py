@@ -162,6 +162,12 @@ def test_full_tuning_trains_every_weight_at_a_lower_rate_and_can_be_a_parent_tha
     assert ExperimentConfig(child).build().train.data_loader.dataset.tokenizer.chat_template == template
 
 
+def test_the_reference_is_not_reported_as_missing_from_the_parent():
+    child = train("dpo", "logged", "train.steps=1", "logger.level=info")
+    text = (child / "output.log").read_text()
+    assert "tensors from" in text and "not in the file" not in text
+
+
 def test_a_base_of_four_bits_is_inherited_and_is_the_reference():
     pytest.importorskip("bitsandbytes")
     parent = train("sft", "quantized", "inputs.bits=4", "adapted.lr=0.003", "train.steps=2")
