@@ -34,13 +34,15 @@ STEPS, ROUNDS, CONVERSATIONS, LONG_ROW = 30, 3, 32, 4096
 RATES = {"sft": 2e-4, "dpo": 1e-5}
 WORDS = " ".join(topics.values()).split()  # This is the English text of Python's manual.
 NO_CHECKPOINTING = {"activation_checkpointing": False}
-# Without flash attention, TRL wastes least on a CPU with no padding at all, or with batches of like length.
+# TRL wastes least with no padding at all, with batches of like length, or with packed rows like labrig's.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "its defaults": {},
     "batches of one": NO_CHECKPOINTING | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "batches of like length": NO_CHECKPOINTING
     | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     | {"train_sampling_strategy": "group_by_length"},
+    "packing": NO_CHECKPOINTING
+    | {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2},
 }
 
 
@@ -188,7 +190,8 @@ def compare_epochs(recipe: str, name: str, scale: float) -> None:
 
     timers: dict[str, Callable[[], float]] = {"labrig": time_labrig}
     for label, settings in TRL_SETTINGS.items():
-        if recipe == "sft" or "train_sampling_strategy" not in settings:  # A pair has no one length.
+        # TRL neither packs pairs nor groups them by length.
+        if recipe == "sft" or not settings.keys() & {"train_sampling_strategy", "packing"}:
             timers[label] = partial(time_trl, settings)
     times: dict[str, list[float]] = {label: [] for label in timers}
     for _ in range(ROUNDS if scale >= 1 else 1):  # An epoch is too long to need a round of warming up.

@@ -173,6 +173,10 @@ def graph_sizes(monkeypatch):
     return sizes
 
 
+shares_blocks = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles each block anew")
+
+
+@shares_blocks
 def test_a_repeated_block_is_compiled_once(graph_sizes, monkeypatch):
     file = write_experiment("llama", "full", has_lora=True, num_hidden_layers=4)
     if not ON_GPU:  # The second step is told that it is being captured, which must not compile anything anew.
@@ -186,6 +190,7 @@ def test_a_repeated_block_is_compiled_once(graph_sizes, monkeypatch):
     assert not any("forward" in vars(module) for module in compiled.model.modules())
 
 
+@shares_blocks
 def test_each_kind_of_call_of_a_block_is_compiled_for_eight_shapes(graph_sizes):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2)) for _ in range(3)))
     compiled = CompiledModel(model, Compile(blocks=True, dynamic=False), torch.device("cpu"))
@@ -204,6 +209,7 @@ def test_a_mistake_about_blocks_stops_the_run_before_its_first_step(value, cause
         train(f"train.compile={value}", file=write_experiment("llama", num_hidden_layers=2))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace all of transformers' code")
 def test_a_whole_model_is_compiled_as_one_graph(graph_sizes):
     train("train.compile=true", "train.steps=3", file=write_experiment("llama", "mixed"))
     assert len(graph_sizes) == 1

@@ -123,7 +123,7 @@ def test_a_setting_that_a_run_leaves_out_has_its_default(project, capsys):
     def versions(condition):
         capsys.readouterr()
         assert cli.run(["compare", "workspace", "--where", condition, "--json"], None) == 0
-        return "".join(run["run"][-1] for run in json.loads(capsys.readouterr().out)["runs"])
+        return "".join(sorted(run["run"][-1] for run in json.loads(capsys.readouterr().out)["runs"]))
 
     assert versions("accumulate=1") == "02"
     assert versions("accumulate!=1") == "1"
