@@ -4,7 +4,6 @@ Those metrics refuse scores beside a mask of class numbers, unless their `input_
 give each pixel its highest channel, so with a single channel every pixel counts as found.
 """
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -38,9 +37,12 @@ def mask_arguments(
         return output, target
     channels = output.shape[1]
     labels = target.unsqueeze(1) if target.ndim == output.ndim - 1 else target
-    if labels.shape == output.shape and (channels == 1 or not (is_softmax or has_one_class_each(labels))):
+    is_one_hot = has_one_class_each(labels)
+    if labels.shape == output.shape and (channels == 1 or not (is_softmax or is_one_hot.all())):
         threshold = 0 if is_logits or has_no_probabilities(output) else 0.5
         found, truth = output > threshold, labels > 0.5
+        if channels > 1:  # An image must be read in the same way whatever else is in its batch.
+            found[is_one_hot] = one_hot(output[is_one_hot].argmax(1), channels).bool()
         if (channels, classes) != (1, 2):
             return (found.long(), truth.long()) if layout == "one-hot" else (output, target)
         found, truth = found[:, 0].long(), truth[:, 0].long()  # The metric's class 0 is the background.
@@ -55,9 +57,9 @@ def mask_arguments(
     )
 
 
-def has_one_class_each(target: Tensor) -> bool:
-    """Return whether each pixel's channels add up to 1, as they do unless masks overlap or leave gaps."""
-    return bool(torch.all((target.sum(1) - 1).abs() < 0.01))
+def has_one_class_each(target: Tensor) -> Tensor:
+    """Return for each image whether every pixel's channels add up to 1, so that its masks do not overlap."""
+    return ((target.sum(1) - 1).abs() < 0.01).reshape(len(target), -1).all(1)
 
 
 def one_hot(mask: Tensor, classes: int) -> Tensor:

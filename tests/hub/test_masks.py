@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torchmetrics.segmentation import DiceScore, MeanIoU
 
+from experiment.evaluation.mask_inputs import mask_arguments
 from tests.hub.test_torchmetrics import scored
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -67,3 +68,17 @@ def test_one_channel_of_small_logits_as_two_classes(project):
     metric = MeanIoU(2, include_background=False)
     value = score(SCORES[:, :1].sigmoid(), truth.float(), metric, nn.BCEWithLogitsLoss())
     assert value == pytest.approx(truth.float().mean().item())  # Every logit is above 0.
+
+
+def test_an_image_scores_the_same_whatever_else_is_in_its_batch():
+    truth = torch.cat([winners(NOISY[:4]), NOISY[4:] > 0]).long()  # Only the last four images' masks overlap.
+
+    def score_in_batches_of(size):
+        metric = DiceScore(3, average="macro")
+        for outputs, targets in zip(SCORES.split(size), truth.split(size), strict=True):
+            metric.update(*mask_arguments(metric, outputs, targets, is_logits=True, is_softmax=False))
+        return metric.compute().item()
+
+    iou = overlaps(torch.cat([winners(SCORES[:4]), SCORES[4:] > 0]), truth.bool())
+    expected = (2 * iou / (1 + iou)).mean().item()
+    assert [score_in_batches_of(size) for size in (1, 3, 8)] == pytest.approx([expected] * 3)
