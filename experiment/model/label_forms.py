@@ -45,9 +45,7 @@ def require_single_shift(passes: DryPasses) -> None:
         telling &= mask[:, 1:] != 0
     if telling.sum() < MIN_SHIFTED_LABELS or (labels[:, :-1] != following)[telling].any():
         return
-    with autocast(passes.device, passes.precision):
-        pairing = model.label_use(batch, labels).pairing
-    if pairing and pairing.shift == 1:
+    if observed_shift(passes, labels) == 1:
         raise InputError(
             f"each label is already the next token of `input_ids`, and {model.base_name} shifts the labels "
             "again, so it would learn the token after next. Give `input_ids` as the labels, unshifted. If "
@@ -82,13 +80,19 @@ def require_shifted_decoder_inputs(passes: DryPasses) -> None:
         )
     else:
         return
-    with autocast(passes.device, passes.precision):
-        pairing = model.label_use(batch, labels).pairing
-    if pairing and pairing.shift == 0:
+    if observed_shift(passes, labels) == 0:
         raise InputError(
             f"{fault}. Give the whole targets as `labels` and leave `decoder_input_ids` out, so that "
             f"{model.base_name} makes them. If these inputs are meant, set the builder's `label_shift: 0`"
         )
+
+
+def observed_shift(passes: DryPasses, labels: Tensor) -> int | None:
+    """Return by how many positions the model's loss shifts the first batch's labels, or None if unknown."""
+    model: Any = passes.model
+    with autocast(passes.device, passes.precision):
+        pairing = model.label_use(passes.rows.batch, labels).pairing
+    return pairing.shift if pairing else None
 
 
 def begins_with_text(ids: Tensor, labels: Tensor, start: int) -> bool:
